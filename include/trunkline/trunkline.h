@@ -1,0 +1,120 @@
+// Exact attention over a paged KV cache that reads each shared page once.
+//
+// A bad argument throws std::invalid_argument (TypeError, if its dtype is the trouble) before
+// anything is written. A failure of the device throws std::runtime_error.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <stdexcept>
+#include <string>
+
+#include "trunkline/runtime.h"
+#include "trunkline/view.h"
+
+namespace trunkline {
+
+struct TypeError : std::invalid_argument {
+  using std::invalid_argument::invalid_argument;
+};
+
+/// One layer's tensors. The last dimension is contiguous; the other strides are free.
+struct Inputs {
+  View q;        ///< [tokens, q_heads, qk_dim]
+  View k_cache;  ///< [pages, page_size, kv_heads, qk_dim]
+  View v_cache;  ///< [pages, page_size, kv_heads, v_dim]
+};
+
+struct Outputs {
+  MutableView out;                   ///< [tokens, q_heads, v_dim], in q's dtype or float32
+  std::optional<MutableView> lse{};  ///< [tokens, q_heads], float32, natural log
+};
+
+/// One step's requests, as int32 or int64 with any strides, on the CPU or on the cache's device.
+struct Batch {
+  View block_table;  ///< [batch, max_pages]; entries that no query sees are never read
+  View seq_lens;     ///< [batch], including the query tokens
+  std::optional<View> cu_seqlens_q{};  ///< [batch + 1]; absent: one query token per request
+};
+
+/// A query at position p sees keys p - left to p + right. -1 is no bound.
+struct Window {
+  std::int64_t left = -1;
+  std::int64_t right = -1;
+};
+
+struct PlanOptions {
+  bool share = true;   ///< read pages that several requests hold only once, where that pays
+  bool causal = true;  ///< queries are the last tokens of their sequence and see no later one
+  Window window{};
+  int num_splits = 0;  ///< cut every KV range into this many parts; 0 leaves it to the planner
+};
+
+struct RunOptions {
+  std::optional<double> scale{};  ///< multiplies q.k; absent: 1 / sqrt(qk_dim)
+};
+
+struct PlanStats {
+  std::int64_t requests = 0;
+  std::int64_t query_tokens = 0;
+  std::int64_t kv_bytes_read = 0;    ///< by one run, a shared range counted once
+  std::int64_t kv_bytes_saved = 0;   ///< what reading per request would add to that
+  std::int64_t shared_nodes = 0;     ///< ranges that are read once for several requests
+  std::int64_t declined_nodes = 0;   ///< common ranges too short to pay for sharing
+  std::int64_t work_items = 0;
+  std::int64_t workers = 0;          ///< threads or SMs that a run uses
+  std::int64_t workspace_bytes = 0;  ///< of partial states
+  std::string kernel;                ///< an instruction set of `Info::isas`, or "sm90"
+};
+
+/// The schedule of one step: made once, run for every layer.
+///
+/// A plan copies what it needs from the batch, so the caller may overwrite the table at once. It
+/// has one workspace, so calls on one plan take turns; separate plans run at the same time.
+class Plan {
+ public:
+  /// Reads only the shapes, dtypes and device of `inputs`.
+  Plan(const Inputs& inputs, const Batch& batch, const PlanOptions& options = {},
+       Stream stream = nullptr);
+  Plan(Plan&&) noexcept;
+  Plan& operator=(Plan&&) noexcept;
+  ~Plan();
+
+  /// Plans another batch, of any size, in place. If it throws, the old batch stays planned.
+  void update(const Batch& batch, Stream stream = nullptr);
+
+  /// Allocates nothing and, on a GPU, waits for nothing.
+  void run(const Inputs& inputs, const Outputs& outputs, const RunOptions& options = {},
+           Stream stream = nullptr);
+
+  PlanStats stats() const;
+
+  /// The stats and the forest of shared ranges, for people.
+  std::string describe() const;
+
+  class Impl;
+
+ private:
+  std::unique_ptr<Impl> impl_;
+};
+
+/// Plans and runs.
+void paged_attention(const Inputs& inputs, const Batch& batch, const Outputs& outputs,
+                     const PlanOptions& plan_options = {}, const RunOptions& run_options = {},
+                     Stream stream = nullptr);
+
+/// Combines attention over disjoint sets of keys into attention over their union.
+///
+/// `outs` is [parts, tokens, heads, dim] and `lses` is float32 [parts, tokens, heads]. A part whose
+/// LSE is -inf is empty, and its output is ignored.
+void merge(const View& outs, const View& lses, const Outputs& outputs, Stream stream = nullptr);
+
+/// Writes k and v, [tokens, kv_heads, dim], into the caches, converting to the caches' dtype.
+///
+/// `slots` is [tokens]: page * page_size + offset, or negative to skip the token. A slot past the
+/// end is an error on the CPU; on a GPU, where finding out would stall the stream, it is skipped.
+void append(const View& k, const View& v, const MutableView& k_cache, const MutableView& v_cache,
+            const View& slots, Stream stream = nullptr);
+
+}  // namespace trunkline

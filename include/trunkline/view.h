@@ -1,0 +1,66 @@
+// Plain descriptions of memory that the caller owns.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <stdexcept>
+
+namespace trunkline {
+
+enum class DType : std::uint8_t { float32, float16, bfloat16, int32, int64 };
+
+constexpr int size_of(DType dtype) {
+  if (dtype == DType::int64) return 8;
+  return dtype == DType::float16 || dtype == DType::bfloat16 ? 2 : 4;
+}
+
+struct Device {
+  enum class Kind : std::uint8_t { cpu, cuda };
+  Kind kind = Kind::cpu;
+  int index = 0;
+
+  static constexpr Device cpu() { return {}; }
+  static constexpr Device cuda(int index = 0) { return {Kind::cuda, index}; }
+  constexpr bool is_cpu() const { return kind == Kind::cpu; }
+  friend constexpr bool operator==(Device, Device) = default;
+};
+
+/// A `cudaStream_t`. Null is the default stream; the CPU ignores it.
+using Stream = void*;
+
+/// An array of up to four dimensions. Strides count elements.
+template <class Void>
+struct BasicView {
+  static constexpr int kMaxRank = 4;
+
+  Void* data = nullptr;
+  DType dtype = DType::float32;
+  Device device;
+  int rank = 0;
+  std::array<std::int64_t, kMaxRank> shape{};
+  std::array<std::int64_t, kMaxRank> strides{};
+
+  /// A row-major array without gaps.
+  static BasicView contiguous(Void* data, DType dtype, std::initializer_list<std::int64_t> shape,
+                              Device device = {}) {
+    if (shape.size() > kMaxRank) throw std::invalid_argument("a view has at most 4 dimensions");
+    BasicView view{data, dtype, device, static_cast<int>(shape.size())};
+    std::int64_t stride = 1;
+    for (int axis = view.rank - 1; axis >= 0; --axis) {
+      view.shape[axis] = shape.begin()[axis];
+      view.strides[axis] = stride;
+      stride *= view.shape[axis];
+    }
+    return view;
+  }
+
+  // NOLINTNEXTLINE(google-explicit-constructor): as a pointer converts to a pointer to const
+  operator BasicView<const void>() const { return {data, dtype, device, rank, shape, strides}; }
+};
+
+using View = BasicView<const void>;
+using MutableView = BasicView<void>;
+
+}  // namespace trunkline

@@ -1,0 +1,64 @@
+// What code needs to compile for both the host and the device.
+#pragma once
+
+#include <cstdint>
+
+// Forced inlining also keeps a copy compiled for AVX-512 from being linked into baseline code.
+#ifdef __CUDACC__
+#define TL_INLINE __host__ __device__ __forceinline__
+#else
+#define TL_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace trunkline {
+
+using std::int32_t;
+using std::int64_t;
+using std::uint16_t;
+using std::uint32_t;
+using std::uint64_t;
+
+constexpr float kInfinity = __builtin_huge_valf();
+
+template <class T>
+TL_INLINE constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+TL_INLINE constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+TL_INLINE constexpr T clamped(T value, T low, T high) {
+  return lesser(greater(value, low), high);
+}
+
+template <class T, class U>
+TL_INLINE constexpr T ceil_div(T value, U divisor) {
+  return static_cast<T>((value + divisor - 1) / divisor);
+}
+
+template <class T, class U>
+TL_INLINE constexpr T round_up(T value, U multiple) {
+  return static_cast<T>(ceil_div(value, multiple) * multiple);
+}
+
+/// The integers from `begin` up to, not including, `end`.
+struct Range {
+  int32_t begin = 0;
+  int32_t end = 0;
+
+  TL_INLINE constexpr bool empty() const { return end <= begin; }
+  TL_INLINE constexpr int32_t size() const { return empty() ? 0 : end - begin; }
+  TL_INLINE constexpr bool contains(int32_t i) const { return begin <= i && i < end; }
+  TL_INLINE constexpr bool covers(Range other) const {
+    return begin <= other.begin && other.end <= end;
+  }
+  TL_INLINE constexpr Range intersect(Range other) const {
+    return {greater(begin, other.begin), lesser(end, other.end)};
+  }
+};
+
+}  // namespace trunkline

@@ -1,0 +1,62 @@
+// Threads, warps and blocks.
+//
+// ptx/ is the only place that names hardware instructions. The tests' CUDA model implements these
+// same headers in plain C++, so a new wrapper needs a twin there.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "core/portable.h"
+
+#define TL_DEVICE __device__ __forceinline__
+
+namespace trunkline::ptx {
+
+TL_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+TL_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
+TL_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
+
+/// Aligned to 1024 bytes, provided that the kernel has no static shared memory.
+TL_DEVICE void* dynamic_shared() {
+  extern __shared__ __align__(1024) unsigned char shared[];
+  return shared;
+}
+
+TL_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+TL_DEVICE void sync_block() { __syncthreads(); }
+
+// All 32 lanes take part in these. T has 4 or 8 bytes.
+TL_DEVICE void sync_warp() { __syncwarp(); }
+TL_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(~0U, vote); }
+
+template <class T>
+TL_DEVICE T shuffle(T value, int from_lane) {
+  return __shfl_sync(~0U, value, from_lane);
+}
+
+template <class T>
+TL_DEVICE T shuffle_xor(T value, int lane_mask) {
+  return __shfl_xor_sync(~0U, value, lane_mask);
+}
+
+/// The whole warpgroup gives registers back to the block, or waits to take more from it.
+template <int kRegisters>
+TL_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+TL_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+/// Lets the next kernel on the stream start early, if it was launched to allow that.
+TL_DEVICE void launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+/// In a kernel that started early, waits until the one before is complete and its writes visible.
+TL_DEVICE void wait_for_prior_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+}  // namespace trunkline::ptx

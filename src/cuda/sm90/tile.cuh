@@ -1,0 +1,49 @@
+// A matrix of 16-bit values in shared memory, laid out as TMA writes it and wgmma reads it.
+#pragma once
+
+#include "cuda/ptx/thread.cuh"
+
+namespace trunkline::cuda::sm90 {
+
+constexpr int kPanelColumns = 64;  // 128 bytes, the widest swizzle
+constexpr int kChunkColumns = 8;   // 16 bytes, the unit that the swizzle moves
+
+/// Panels of 64 columns, one after another. Within a panel, a row's eight chunks are permuted by
+/// XOR with the row's index, so that reading a column of chunks meets no bank conflict.
+template <int kRows, int kColumns>
+struct alignas(1024) Tile {
+  static constexpr int kPanels = kColumns / kPanelColumns;
+  uint16_t panels[kPanels][kRows][kPanelColumns];
+
+  /// The 16 bytes that hold columns 8 `chunk` to 8 `chunk` + 7 of `row`.
+  TL_DEVICE uint16_t* chunk_at(int row, int chunk) {
+    return &panels[chunk / 8][row][((chunk ^ row) & 7) * kChunkColumns];
+  }
+
+  /// For wgmma: all rows by the 16 columns from `column`, which the product sums over (K-major).
+  TL_DEVICE uint64_t across_columns(int column) const {
+    return describe(16) + offset(column / kPanelColumns, 0, column % kPanelColumns);
+  }
+
+  /// For wgmma: the 16 rows from `row`, which the product sums over, by the columns from `column`,
+  /// a multiple of 64 (MN-major).
+  TL_DEVICE uint64_t across_rows(int row, int column) const {
+    return describe(sizeof(panels[0])) + offset(column / kPanelColumns, row, 0);
+  }
+
+ private:
+  // A descriptor counts in units of 16 bytes. Its stride offset separates groups of 8 rows, and its
+  // leading offset separates panels (K-major operands ignore it).
+  TL_DEVICE uint64_t describe(uint64_t leading_bytes) const {
+    constexpr uint64_t kStrideBytes = 8 * sizeof(panels[0][0]);
+    constexpr uint64_t kSwizzle128 = 1;
+    const uint64_t start = (ptx::shared_address(this) & 0x3FFFF) >> 4;
+    return start | (leading_bytes >> 4) << 16 | (kStrideBytes >> 4) << 32 | kSwizzle128 << 62;
+  }
+
+  TL_DEVICE static uint64_t offset(int panel, int row, int column) {
+    return ((panel * kRows + row) * kPanelColumns + column) / kChunkColumns;
+  }
+};
+
+}  // namespace trunkline::cuda::sm90
