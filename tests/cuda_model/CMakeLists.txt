@@ -1,0 +1,52 @@
+# Kernels are compiled as C++ here. Source properties hold per directory, so nvcc's builds of the
+# same files are not affected.
+function(compile_as_cxx)
+  set_source_files_properties(${ARGN} PROPERTIES LANGUAGE CXX)
+endfunction()
+
+add_library(cuda_model STATIC
+  device/barrier.cpp
+  device/block.cpp
+  device/copy.cpp
+  device/fiber.cpp
+  device/mma.cpp
+  device/registers.cpp
+  device/scheduler.cpp
+  device/shared_memory.cpp
+  device/tensor_copy.cpp
+  device/warp.cpp
+  device/wgmma.cpp
+  runtime/device.cpp
+  runtime/launch.cpp
+  runtime/memory.cpp
+  runtime/stream.cpp)
+set(product_includes ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(cuda_model PUBLIC include ${product_includes} PRIVATE .)
+target_compile_features(cuda_model PUBLIC cxx_std_20)
+target_compile_options(cuda_model
+  # Kernels load vectors through casts, say `#pragma unroll`, and take tensor maps by value.
+  PUBLIC -fno-strict-aliasing -Wno-unknown-pragmas -Wno-psabi
+         $<$<CXX_COMPILER_ID:Clang,AppleClang>:-Wno-pass-failed>
+  PRIVATE -O3)  # the tests spend their time here, in debug builds too
+
+set(kernel_sources)
+foreach(source IN LISTS TRUNKLINE_CUDA_SOURCES)
+  cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY ${PROJECT_SOURCE_DIR})
+  list(APPEND kernel_sources ${source})
+endforeach()
+compile_as_cxx(${kernel_sources})
+add_library(trunkline_on_model STATIC ${kernel_sources})
+# The model comes first, so that its headers hide the ones that they stand in for.
+target_link_libraries(trunkline_on_model PUBLIC cuda_model trunkline_host_objects)
+
+set(instruction_tests tests/copy_test.cu tests/product_test.cu tests/thread_test.cu)
+list(TRANSFORM instruction_tests PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+compile_as_cxx(${instruction_tests})
+add_executable(cuda_model_tests ${instruction_tests} tests/fault_test.cpp tests/runtime_test.cpp)
+target_link_libraries(cuda_model_tests PRIVATE cuda_model GTest::gtest_main)
+add_test(NAME cuda_model COMMAND cuda_model_tests)
+
+get_property(languages GLOBAL PROPERTY ENABLED_LANGUAGES)
+if(CUDA IN_LIST languages)
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,62 @@
+#include "device/block.h"
+
+#include "cuda/ptx/thread.cuh"
+
+namespace trunkline::cuda_model {
+
+Block::Block(Grid& grid, int index, Order order, uint32_t seed)
+    : grid(grid),
+      index(index),
+      scheduler(grid.threads, order, seed),
+      shared(grid.shared_bytes, grid.threads),
+      registers(ceil_div(grid.threads, kWarpThreads)),
+      warps_(ceil_div(grid.threads, kWarpThreads)) {}
+
+void Block::run(const std::function<void()>& kernel) {
+  running_block = this;
+  scheduler.run([&] {
+    kernel();
+    ++exited_;
+    release_if_all_synced();
+  });
+  check_exit();
+}
+
+void Block::sync() {
+  ++synced_;
+  release_if_all_synced();
+  if (synced_ == 0) return scheduler.yield();
+  scheduler.wait(syncing_, [] { return "the rest of the block in sync_block"; });
+}
+
+// As in the hardware, the barrier does not wait for threads that have exited.
+void Block::release_if_all_synced() {
+  if (synced_ + exited_ < grid.threads) return;
+  synced_ = 0;
+  scheduler.wake(syncing_);
+}
+
+void Block::check_exit() const {
+  registers.check_warpgroups_agree();
+  for (const auto& [number, warpgroup] : warpgroups_) {
+    if (!warpgroup.idle()) fault("warpgroup ", number, " exits without waiting for its wgmma");
+  }
+  for (const auto& [thread, copies] : copies_) {
+    if (!copies.idle()) fault("exits with a cp.async of thread ", thread, " in flight");
+  }
+  if (scheduler.has_operations_in_flight()) fault("exits with copies in flight");
+}
+
+}  // namespace trunkline::cuda_model
+
+namespace trunkline::ptx {
+
+using cuda_model::block;
+
+int thread_index() { return block().scheduler.thread(); }
+int block_index() { return block().index; }
+int block_count() { return block().grid.blocks; }
+void sync_block() { block().sync(); }
+void wait_for_prior_kernel() { block().grid.waited_for_prior_kernel = true; }
+
+}  // namespace trunkline::ptx

@@ -1,0 +1,62 @@
+// Everything that a running block holds. Only one runs at a time.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <vector>
+
+#include "device/barrier.h"
+#include "device/copy.h"
+#include "device/registers.h"
+#include "device/scheduler.h"
+#include "device/shared_memory.h"
+#include "device/warp.h"
+#include "device/wgmma.h"
+
+namespace trunkline::cuda_model {
+
+struct Grid {
+  int blocks;
+  int threads;
+  size_t shared_bytes;
+  bool waited_for_prior_kernel = false;
+};
+
+class Block {
+ public:
+  Block(Grid& grid, int index, Order order, uint32_t seed);
+
+  /// Throws a `Fault` if the kernel breaks a rule.
+  void run(const std::function<void()>& kernel);
+
+  void sync();
+
+  // Those of the running thread.
+  Warp& warp() { return warps_[scheduler.thread() / kWarpThreads]; }
+  Warpgroup& warpgroup() { return warpgroups_[scheduler.thread() / kWarpgroupThreads]; }
+  CopyQueue& copies() { return copies_[scheduler.thread()]; }
+
+  Grid& grid;
+  const int index;
+  Scheduler scheduler;
+  SharedMemory shared;
+  RegisterPool registers;
+  std::deque<MBarrier> barriers;
+
+ private:
+  void release_if_all_synced();
+  void check_exit() const;
+
+  std::vector<Warp> warps_;
+  std::map<int, Warpgroup> warpgroups_;  // maps, so that kernels with no use for them pay nothing
+  std::map<int, CopyQueue> copies_;
+  int exited_ = 0;
+  int synced_ = 0;
+  ThreadSet syncing_;
+};
+
+inline Block* running_block = nullptr;
+inline Block& block() { return *running_block; }
+
+}  // namespace trunkline::cuda_model

@@ -1,0 +1,48 @@
+#include "device/copy.h"
+
+#include <cstring>
+
+#include "cuda/ptx/copy.cuh"
+#include "device/block.h"
+
+namespace trunkline::cuda_model {
+
+void CopyQueue::land_first(size_t count) {
+  static constexpr std::byte kZeros[kChunkBytes] = {};
+  for (; landed_ < count; ++landed_, in_flight_.pop_front()) {
+    const Copy& copy = in_flight_.front();
+    std::memcpy(copy.to, copy.from != nullptr ? copy.from : kZeros, kChunkBytes);
+    block().shared.note_cp_async(copy.to, copy.thread);
+  }
+}
+
+}  // namespace trunkline::cuda_model
+
+namespace trunkline::ptx {
+
+using namespace cuda_model;
+
+void copy_16_bytes(void* shared, const void* global, bool read) {
+  std::byte* to = block().shared.at(shared, kChunkBytes, kChunkBytes, "cp.async");
+  if (read && global == nullptr) fault("cp.async reads from a null pointer");
+  // The manual makes no exception for a source that is not read.
+  if (reinterpret_cast<uintptr_t>(global) % kChunkBytes != 0) {
+    fault("cp.async needs alignment to 16 bytes, but has the source ", global);
+  }
+  std::memset(to, kPoison, kChunkBytes);
+  CopyQueue& copies = block().copies();
+  copies.push({to, read ? global : nullptr, thread_index()});
+  if (block().scheduler.completes_at_once()) copies.land_first(copies.issued());
+}
+
+void hold_for_copies(Barrier& barrier) {
+  MBarrier& held = MBarrier::of(barrier);
+  CopyQueue& copies = block().copies();
+  held.owe(1, 0);
+  block().scheduler.start(held.waiters(), [&held, &copies, count = copies.issued()] {
+    copies.land_first(count);
+    held.owe(-1, 0);
+  });
+}
+
+}  // namespace trunkline::ptx

@@ -1,0 +1,15 @@
+// The model's twin of src/cuda/ptx/copy.cuh.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/ptx/barrier.cuh"
+
+namespace trunkline::ptx {
+
+void copy_16_bytes(void* shared, const void* global, bool read);
+void hold_for_copies(Barrier& barrier);
+void copy_box(void* shared, const CUtensorMap& map, const int32_t (&corner)[4], Barrier& barrier);
+inline void prefetch(const CUtensorMap&) {}
+
+}  // namespace trunkline::ptx

@@ -1,0 +1,52 @@
+// The model's twin of src/cuda/ptx/wgmma.cuh.
+#pragma once
+
+#include "cuda/ptx/thread.cuh"
+#include "cuda_model/formats.h"
+
+namespace trunkline::cuda_model {
+
+enum class Major { k, mn };
+
+/// The operands of wgmma.mma_async that all 128 threads must agree on.
+struct Wgmma {
+  Format format;
+  int columns;
+  uint64_t a;  ///< K-major; unused if A is in registers.
+  uint64_t b;
+  Major b_major;
+  bool accumulate;
+
+  bool operator==(const Wgmma&) const = default;
+};
+
+void wgmma(const Wgmma& instruction, float* d, const uint32_t* a_registers);
+void wgmma_wait(int pending);
+
+}  // namespace trunkline::cuda_model
+
+namespace trunkline::ptx {
+
+void wgmma_fence();
+void wgmma_commit();
+
+template <int kPending>
+void wgmma_wait() {
+  cuda_model::wgmma_wait(kPending);
+}
+
+template <int kCount>
+void pin(float (&)[kCount]) {}
+
+template <class T, int kN>
+void wgmma_from_shared(float* d, uint64_t a, uint64_t b, bool accumulate) {
+  cuda_model::wgmma({cuda_model::kFormatOf<T>, kN, a, b, cuda_model::Major::k, accumulate}, d,
+                    nullptr);
+}
+
+template <class T, int kN>
+void wgmma_from_registers(float* d, const uint32_t* a, uint64_t b) {
+  cuda_model::wgmma({cuda_model::kFormatOf<T>, kN, 0, b, cuda_model::Major::mn, true}, d, a);
+}
+
+}  // namespace trunkline::ptx

@@ -1,0 +1,84 @@
+// Errors and devices.
+#include <cuda.h>
+
+#include <cstring>
+
+#include "cuda_model/control.h"
+#include "device/fault.h"
+#include "runtime/runtime.h"
+
+namespace trunkline::cuda_model {
+namespace {
+
+thread_local int current_device = 0;
+thread_local cudaError_t unreported = cudaSuccess;
+thread_local cudaError_t latest = cudaSuccess;
+thread_local std::string latest_message;
+
+cudaError_t check_device(int device) {
+  if (machine().devices == 0) return fail(cudaErrorNoDevice, "the model has no device");
+  if (device >= 0 && device < machine().devices) return cudaSuccess;
+  return fail(cudaErrorInvalidDevice, text("there is no device ", device));
+}
+
+size_t shared_kilobytes(const Machine& machine) {
+  if (machine.major == 9 || machine.major == 10) return 227;
+  return machine.major == 8 && machine.minor == 0 ? 163 : 99;
+}
+
+}  // namespace
+
+Machine& machine() {
+  static Machine in_force;
+  return in_force;
+}
+
+cudaError_t fail(cudaError_t error, std::string message) {
+  latest_message = std::move(message);
+  return unreported = latest = error;
+}
+
+}  // namespace trunkline::cuda_model
+
+using namespace trunkline::cuda_model;
+
+cudaError_t cudaGetLastError() { return std::exchange(unreported, cudaSuccess); }
+
+const char* cudaGetErrorString(cudaError_t error) {
+  if (error == cudaSuccess) return "no error";
+  return error == latest ? latest_message.c_str() : "an earlier error";
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = machine().devices;
+  return check_device(0);
+}
+
+cudaError_t cudaGetDevice(int* device) {
+  *device = current_device;
+  return check_device(0);
+}
+
+cudaError_t cudaSetDevice(int device) {
+  if (const cudaError_t error = check_device(device)) return error;
+  current_device = device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
+  if (const cudaError_t error = check_device(device)) return error;
+  *properties = {"CUDA model",    size_t{8} << 30, machine().major,
+                 machine().minor, machine().sms,   shared_kilobytes(machine()) << 10};
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function, unsigned version,
+                                             unsigned long long,
+                                             cudaDriverEntryPointQueryResult* result) {
+  const bool found = std::strcmp(symbol, "cuTensorMapEncodeTiled") == 0 && version >= 12000;
+  *function = found ? reinterpret_cast<void*>(&cuTensorMapEncodeTiled) : nullptr;
+  if (result != nullptr) {
+    *result = found ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
+  }
+  return cudaSuccess;
+}

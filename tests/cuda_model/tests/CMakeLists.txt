@@ -1,0 +1,6 @@
+# The instruction tests again, for a real GPU: passing in both places shows that the model is true.
+add_executable(gpu_instruction_tests ${instruction_tests})
+set_target_properties(gpu_instruction_tests PROPERTIES CUDA_ARCHITECTURES 90a-real CUDA_STANDARD 20)
+target_include_directories(gpu_instruction_tests PRIVATE ${product_includes})
+target_link_libraries(gpu_instruction_tests PRIVATE GTest::gtest_main)
+add_test(NAME gpu_instructions COMMAND gpu_instruction_tests)

@@ -1,0 +1,77 @@
+// The stand-ins for the runtime and the driver refuse what the real ones do.
+#include "harness.h"
+
+namespace trunkline::cuda_model {
+namespace {
+
+__global__ void nothing() {}
+__global__ void read_shared(int* out) { *out = std::exchange(shared_as<int>(), 0); }
+
+TEST(Runtime, FreshMemoryIsPoison) {
+  const int before = live_allocations();
+  const DeviceArray<int> out(2);
+  EXPECT_EQ(live_allocations(), before + 1);
+  check(run(read_shared, {1, sizeof(int), 2}, out.data()));
+  EXPECT_EQ(out.read(), (std::vector{-1, -1}));
+}
+
+TEST(Runtime, LaunchesHaveLimits) {
+  EXPECT_EQ(run(nothing, {1024}), cudaSuccess);
+  EXPECT_EQ(run(nothing, {1025}), cudaErrorInvalidConfiguration);
+  EXPECT_EQ(run(nothing, {32, 0, 0}), cudaErrorInvalidConfiguration);
+  EXPECT_EQ(cudaGetLastError(), cudaErrorInvalidConfiguration);
+  EXPECT_EQ(cudaGetLastError(), cudaSuccess);
+}
+
+TEST(Runtime, MuchSharedMemoryNeedsAnOptInOnEachDevice) {
+  const ScopedMachine scope({.devices = 2});
+  const auto allow = [](int bytes) {
+    return cudaFuncSetAttribute(nothing, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
+  };
+  constexpr int kMost = 227 << 10;
+  EXPECT_EQ(run(nothing, {1, kMost}), cudaErrorInvalidValue);
+  EXPECT_EQ(allow(kMost + 1), cudaErrorInvalidValue);
+  check(allow(kMost));
+  EXPECT_EQ(run(nothing, {1, kMost}), cudaSuccess);
+  check(cudaSetDevice(1));
+  EXPECT_EQ(run(nothing, {1, kMost}), cudaErrorInvalidValue);
+  EXPECT_EQ(cudaSetDevice(2), cudaErrorInvalidDevice);
+  check(cudaSetDevice(0));
+  check(allow(0));
+}
+
+TEST(Runtime, CaptureForbidsSynchronisingAndAllocating) {
+  cudaStream_t stream;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  const ScopedCapture capture(stream);
+  void* memory;
+  EXPECT_EQ(cudaMalloc(&memory, 4), cudaErrorStreamCaptureUnsupported);
+
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  check(cudaThreadExchangeStreamCaptureMode(&mode));
+  EXPECT_EQ(cudaMalloc(&memory, 4), cudaSuccess);
+  EXPECT_EQ(cudaFree(memory), cudaSuccess);
+  EXPECT_EQ(cudaStreamSynchronize(stream), cudaErrorStreamCaptureUnsupported);
+  EXPECT_EQ(cudaDeviceSynchronize(), cudaErrorStreamCaptureUnsupported);
+  check(cudaThreadExchangeStreamCaptureMode(&mode));
+}
+
+TEST(Runtime, TensorMapsHaveLimits) {
+  const DeviceArray<uint16_t> values(4096);
+  const auto accepts = [&](void (*change)(Tensor&)) {
+    Tensor tensor{values.data(), {64, 64, 1, 1}, {128, 8192, 8192}, {64, 256, 1, 1}};
+    change(tensor);
+    CUtensorMap map;
+    return tensor.encode(map) == CUDA_SUCCESS;
+  };
+  EXPECT_TRUE(accepts([](Tensor&) {}));
+  EXPECT_FALSE(accepts([](Tensor& t) { t.data = static_cast<char*>(t.data) + 8; }));
+  EXPECT_FALSE(accepts([](Tensor& t) { t.extents[3] = 0; }));
+  EXPECT_FALSE(accepts([](Tensor& t) { t.stride_bytes[0] = 136; }));
+  EXPECT_FALSE(accepts([](Tensor& t) { t.stride_bytes[2] = 1ULL << 40; }));
+  EXPECT_FALSE(accepts([](Tensor& t) { t.box[0] = 128; }));
+  EXPECT_FALSE(accepts([](Tensor& t) { t.box[1] = 257; }));
+}
+
+}  // namespace
+}  // namespace trunkline::cuda_model

@@ -1,0 +1,138 @@
+// Collectives, barriers and conversions.
+#include <cmath>
+
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/math.cuh"
+#include "harness.h"
+
+namespace trunkline::cuda_model {
+namespace {
+
+TL_INSTRUCTION_SUITE(Threads);
+
+struct Exchanged {
+  uint32_t votes;
+  int rotated;
+  int64_t mirrored;
+};
+
+__global__ void exchange(Exchanged* out) {
+  const int thread = ptx::thread_index();
+  out[thread] = {ptx::ballot(thread % 32 <= thread / 32), ptx::shuffle(thread, thread + 3),
+                 ptx::shuffle_xor(int64_t{thread} << 40, 5)};
+}
+
+TEST_P(Threads, CollectivesStayWithinTheirWarp) {
+  const DeviceArray<Exchanged> out(96);
+  check(run(exchange, {96}, out.data()));
+  int thread = 0;
+  for (const Exchanged& got : out.read()) {
+    EXPECT_EQ(got.votes, (2U << thread / 32) - 1);
+    EXPECT_EQ(got.rotated, thread / 32 * 32 + (thread + 3) % 32);
+    EXPECT_EQ(got.mirrored, int64_t{thread++ ^ 5} << 40);
+  }
+}
+
+__global__ void reverse_all(int* out) {
+  auto& values = shared_as<int[64]>();
+  const int thread = ptx::thread_index();
+  ptx::launch_dependents();
+  ptx::wait_for_prior_kernel();
+  if (thread >= 64) return;
+  values[thread] = (ptx::block_count() - 1 - ptx::block_index()) * 64 + thread;
+  ptx::sync_block();
+  out[ptx::block_index() * 64 + thread] = values[63 - thread];
+}
+
+TEST_P(Threads, SyncBlockWaitsForAllThatHaveNotExited) {
+  const DeviceArray<int> out(192);
+  check(run(reverse_all, {96, 256, 3, true}, out.data()));
+  int expected = 192;
+  for (const int got : out.read()) EXPECT_EQ(got, --expected);
+}
+
+struct Mailbox {
+  ptx::Barrier full;
+  ptx::Barrier empty;
+  int letter;
+};
+
+__global__ __launch_bounds__(384, 1) void relay(int letters, int* sums) {
+  Mailbox& box = shared_as<Mailbox>();
+  const int thread = ptx::thread_index();
+  if (thread == 0) {
+    ptx::init(box.full, 1);
+    ptx::init(box.empty, 256);
+  }
+  ptx::sync_block();
+  if (thread < 128) {
+    ptx::shrink_registers<24>();
+    for (int i = 0; thread == 0 && i < letters; ++i) {
+      ptx::wait(box.empty, ~i & 1);
+      box.letter = i;
+      ptx::arrive(box.full);
+    }
+  } else {
+    ptx::grow_registers<240>();
+    int sum = 0;
+    for (int i = 0; i < letters; ++i) {
+      ptx::wait(box.full, i & 1);
+      sum += box.letter;
+      ptx::sync_warp();
+      if (thread % 32 == 0) ptx::arrive(box.empty, 32);
+    }
+    sums[thread - 128] = sum;
+  }
+}
+
+TEST_P(Threads, BarrierPhasesAlternateBetweenSpecialisedWarps) {
+  const DeviceArray<int> sums(256);
+  check(run(relay, {384, sizeof(Mailbox)}, 10, sums.data()));
+  EXPECT_EQ(sums.read(), std::vector<int>(256, 45));
+}
+
+struct Rounding {
+  float value;
+  uint16_t bf16;
+  uint16_t fp16;
+};
+
+__global__ void round_to_16_bits(Rounding* cases) {
+  Rounding& mine = cases[ptx::thread_index()];
+  mine.bf16 = static_cast<uint16_t>(ptx::pack<Bf16>(mine.value, 7));
+  mine.fp16 = static_cast<uint16_t>(ptx::pack<Fp16>(7, mine.value) >> 16);
+}
+
+TEST_P(Threads, PackRoundsToNearestEven) {
+  const std::vector<Rounding> expected = {
+      {-0.0F, 0x8000, 0x8000},        {0x1.01p0F, 0x3F80, 0x3C04},  {0x1.03p0F, 0x3F82, 0x3C0C},
+      {0x1.002p0F, 0x3F80, 0x3C00},   {0x1.006p0F, 0x3F80, 0x3C02}, {65519, 0x4780, 0x7BFF},
+      {65520, 0x4780, 0x7C00},        {0x1p-25F, 0x3300, 0x0000},   {-0x3p-25F, 0xB3C0, 0x8002},
+      {0x1.FFFp-15F, 0x3880, 0x0400}, {-kInfinity, 0xFF80, 0xFC00}, {NAN, 0x7FFF, 0x7FFF}};
+  const DeviceArray<Rounding> cases(expected);
+  check(run(round_to_16_bits, {static_cast<unsigned>(expected.size())}, cases.data()));
+  auto want = expected.begin();
+  for (const Rounding& got : cases.read()) {
+    EXPECT_EQ(got.bf16, want->bf16) << got.value;
+    EXPECT_EQ(got.fp16, want++->fp16) << got.value;
+  }
+}
+
+__global__ void evaluate(float* out) {
+  out[0] = ptx::widen(Bf16{0xC0A0});
+  out[1] = ptx::widen(Fp16{0xC500});
+  out[2] = ptx::widen(Fp16{0x0003});
+  out[3] = ptx::widen(Fp16{0x7C00});
+  out[4] = ptx::exp2(-kInfinity);
+  out[5] = ptx::exp2(-127);
+  out[6] = ptx::exp2(0);
+}
+
+TEST_P(Threads, WidenIsExactAndExp2FlushesToZero) {
+  const DeviceArray<float> out(7);
+  check(run(evaluate, {1}, out.data()));
+  EXPECT_EQ(out.read(), (std::vector<float>{-5, -5, 0x3p-24F, kInfinity, 0, 0, 1}));
+}
+
+}  // namespace
+}  // namespace trunkline::cuda_model
