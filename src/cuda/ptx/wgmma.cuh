@@ -22,8 +22,9 @@ TL_DEVICE void wgmma_wait() {
 /// Keeps the compiler from moving accesses to an accumulator across a fence or a wait.
 template <int kCount>
 TL_DEVICE void pin(float (&registers)[kCount]) {
+  // nvcc does not unroll a range-for over 64 values, and then keeps them in local memory.
 #pragma unroll
-  for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
 
 // clang-format off
