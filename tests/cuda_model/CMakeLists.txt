@@ -45,6 +45,7 @@ compile_as_cxx(${instruction_tests})
 add_executable(cuda_model_tests ${instruction_tests} tests/fault_test.cpp tests/runtime_test.cpp)
 target_link_libraries(cuda_model_tests PRIVATE cuda_model GTest::gtest_main)
 add_test(NAME cuda_model COMMAND cuda_model_tests)
+set_tests_properties(cuda_model PROPERTIES LABELS model)
 
 get_property(languages GLOBAL PROPERTY ENABLED_LANGUAGES)
 if(CUDA IN_LIST languages)
