@@ -6,8 +6,10 @@
 // Forced inlining also keeps a copy compiled for AVX-512 from being linked into baseline code.
 #ifdef __CUDACC__
 #define TL_INLINE __host__ __device__ __forceinline__
+#define TL_PORTABLE __host__ __device__
 #else
 #define TL_INLINE inline __attribute__((always_inline))
+#define TL_PORTABLE
 #endif
 
 namespace trunkline {

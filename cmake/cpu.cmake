@@ -1,0 +1,22 @@
+# One kernel source, compiled once per instruction set. src/cpu/dispatch.cpp picks one at run time.
+function(trunkline_add_isa isa)
+  add_library(trunkline_cpu_${isa} OBJECT src/cpu/kernel/kernels.cpp)
+  target_include_directories(trunkline_cpu_${isa} PRIVATE include src)
+  target_compile_definitions(trunkline_cpu_${isa} PRIVATE TL_ISA=${isa})
+  target_compile_options(trunkline_cpu_${isa} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
+  target_sources(trunkline_host_objects INTERFACE $<TARGET_OBJECTS:trunkline_cpu_${isa}>)
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  trunkline_add_isa(neon)
+else()
+  trunkline_add_isa(baseline)
+endif()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  trunkline_add_isa(avx2 ${avx2_flags})
+  trunkline_add_isa(avx512 ${avx512_flags})
+  trunkline_add_isa(avx512bf16 ${avx512_flags} -mavx512bf16)
+endif()

@@ -1,0 +1,2 @@
+set(TRUNKLINE_CUDA_SOURCES)
+target_sources(trunkline PRIVATE src/cuda/absent.cpp)

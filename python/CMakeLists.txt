@@ -1,0 +1,9 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE bindings/array.cpp bindings/module.cpp)
+target_link_libraries(_core PRIVATE trunkline::trunkline)
+target_compile_definitions(_core PRIVATE TL_VERSION="${PROJECT_VERSION}")
+# Keeps our copy of the CUDA runtime apart from PyTorch's.
+target_link_options(_core PRIVATE "$<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>")
+install(TARGETS _core LIBRARY DESTINATION trunkline)

@@ -1,0 +1,158 @@
+#include "array.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "trunkline/trunkline.h"
+
+namespace trunkline::python {
+namespace {
+
+using namespace nb::literals;
+using Code = nb::dlpack::dtype_code;
+
+struct Format {
+  DType dtype;
+  Code code;
+  const char* name;
+
+  nb::dlpack::dtype dlpack() const {
+    return {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * size_of(dtype)), 1};
+  }
+};
+
+// In the order of DType.
+constexpr std::array<Format, 5> kFormats{{{DType::float32, Code::Float, "float32"},
+                                          {DType::float16, Code::Float, "float16"},
+                                          {DType::bfloat16, Code::Bfloat, "bfloat16"},
+                                          {DType::int32, Code::Int, "int32"},
+                                          {DType::int64, Code::Int, "int64"}}};
+
+const Format& format_of(DType dtype) { return kFormats[static_cast<size_t>(dtype)]; }
+
+[[noreturn]] void refuse_dtype(const char* name, const std::string& dtype) {
+  throw TypeError(name + (" has dtype " + dtype) +
+                  ". Convert values to bfloat16, float16 or float32, and indices to int32 or int64.");
+}
+
+DType read_dtype(const char* name, nb::dlpack::dtype dtype) {
+  for (const Format& format : kFormats) {
+    if (format.dlpack() == dtype) return format.dtype;
+  }
+  constexpr std::array kKinds{"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
+  refuse_dtype(name, (dtype.code < kKinds.size() ? kKinds[dtype.code] : "float") +
+                         std::to_string(dtype.bits));
+}
+
+Device read_device(const char* name, const nb::ndarray<nb::ro>& array) {
+  const int type = array.device_type();
+  if (type == nb::device::cpu::value || type == nb::device::cuda_host::value) return Device::cpu();
+  if (type == nb::device::cuda::value) return Device::cuda(array.device_id());
+  throw std::invalid_argument(name + (" is on a device of DLPack type " + std::to_string(type)) +
+                              ". Move it to the CPU or to a CUDA GPU.");
+}
+
+[[noreturn]] void refuse_object(const char* name, nb::handle source) {
+  if (nb::ndarray<nb::ro> readable; nb::try_cast(source, readable, false)) {
+    throw std::invalid_argument(name + std::string(" is read-only. Pass a writable array."));
+  }
+  const std::string type = nb::inst_name(source).c_str();
+  if (!nb::hasattr(source, "dtype")) {
+    throw TypeError(name + (" is of type " + type) +
+                    ". Pass a PyTorch tensor, a NumPy array or another array with DLPack.");
+  }
+  throw TypeError(name + (", a " + type + " of dtype ") + nb::str(source.attr("dtype")).c_str() +
+                  ", cannot be read in place. Pass a plain copy in native byte order.");
+}
+
+/// Contiguous memory on the CPU or a GPU.
+class Allocation {
+ public:
+  Allocation(const std::vector<size_t>& shape, std::string_view dtype, std::optional<int> gpu)
+      : shape_(shape), dtype_(dtype_named(dtype)), device_(gpu ? Device::cuda(*gpu) : Device::cpu()) {
+    bytes_ = size_of(dtype_);
+    for (const size_t size : shape) bytes_ *= size;
+    memory_ = allocate(device_, std::max<size_t>(bytes_, 1));
+  }
+
+  auto dlpack() {
+    const int type = device_.is_cpu() ? nb::device::cpu::value : nb::device::cuda::value;
+    return nb::ndarray<nb::array_api>(memory_.get(), shape_.size(), shape_.data(), nb::find(this),
+                                      nullptr, format_of(dtype_).dlpack(), type, device_.index);
+  }
+
+  void write(const nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>& from) {
+    copy(device_, memory_.get(), from.data(), std::min(bytes_, from.nbytes()));
+  }
+
+  void read(const nb::ndarray<nb::c_contig, nb::device::cpu>& to) const {
+    copy(device_, to.data(), memory_.get(), std::min(bytes_, to.nbytes()));
+  }
+
+ private:
+  std::vector<size_t> shape_;
+  DType dtype_;
+  Device device_;
+  size_t bytes_ = 0;
+  std::shared_ptr<void> memory_;
+};
+
+}  // namespace
+
+Borrowed::Borrowed(const char* name, nb::handle source, Access access) {
+  const bool is_bfloat16 = nb::isinstance<nb::tuple>(source) && nb::len(source) == 1;
+  const nb::object array = is_bfloat16 ? source[0] : nb::borrow(source);
+  if (access == Access::write) {
+    nb::ndarray<> writable;
+    if (nb::try_cast(array, writable, false)) array_ = nb::ndarray<nb::ro>(writable);
+  } else {
+    nb::try_cast(array, array_, false);
+  }
+  if (!array_.is_valid()) refuse_object(name, array);
+  if (array_.ndim() > View::kMaxRank) {
+    throw std::invalid_argument(name + (" has " + std::to_string(array_.ndim())) +
+                                " dimensions, but no argument has more than 4. Index the others.");
+  }
+  view_ = {.data = const_cast<void*>(array_.data()),
+           .dtype = is_bfloat16 ? DType::bfloat16 : read_dtype(name, array_.dtype()),
+           .device = read_device(name, array_),
+           .rank = static_cast<int>(array_.ndim())};
+  std::copy_n(array_.shape_ptr(), view_.rank, view_.shape.begin());
+  std::copy_n(array_.stride_ptr(), view_.rank, view_.strides.begin());
+}
+
+DType dtype_named(std::string_view name) {
+  for (const Format& format : kFormats) {
+    if (format.name == name) return format.dtype;
+  }
+  refuse_dtype("the array", std::string(name));
+}
+
+void bind_arrays(nb::module_& module) {
+  nb::class_<Allocation>(module, "Allocation")
+      .def(nb::init<const std::vector<size_t>&, std::string_view, std::optional<int>>(), "shape"_a,
+           "dtype"_a, "gpu"_a.none())
+      .def("dlpack", &Allocation::dlpack)
+      .def("write", &Allocation::write)
+      .def("read", &Allocation::read);
+
+  module.def(
+      "inspect",
+      [](const char* name, nb::handle array) {
+        const Borrowed borrowed(name, array);
+        const MutableView& view = borrowed.view();
+        nb::list shape;
+        for (int axis = 0; axis < view.rank; ++axis) shape.append(view.shape[axis]);
+        const auto gpu = view.device.is_cpu() ? std::nullopt : std::optional(view.device.index);
+        return nb::make_tuple(nb::tuple(shape), format_of(view.dtype).name, gpu);
+      },
+      "name"_a, "array"_a.none());
+}
+
+}  // namespace trunkline::python

@@ -1,0 +1,34 @@
+// Python arrays as views, and arrays of our own for callers whose library cannot allocate one.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include "trunkline/view.h"
+
+namespace trunkline::python {
+
+namespace nb = nanobind;
+
+/// Keeps an argument's memory alive, for as long as the view is used without the GIL.
+///
+/// `source` is anything with DLPack or the buffer protocol. NumPy can export bfloat16 through
+/// neither, so a tuple of one uint16 array stands for that.
+class Borrowed {
+ public:
+  enum class Access : std::uint8_t { read, write };
+
+  Borrowed(const char* name, nb::handle source, Access access = Access::read);
+
+  const MutableView& view() const { return view_; }
+
+ private:
+  nb::ndarray<nb::ro> array_;
+  MutableView view_;
+};
+
+DType dtype_named(std::string_view name);
+
+void bind_arrays(nb::module_& module);
+
+}  // namespace trunkline::python

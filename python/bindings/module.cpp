@@ -1,0 +1,247 @@
+// trunkline._core: the C++ API, argument for argument. trunkline/_attention.py is its public face.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "array.h"
+#include "trunkline/trunkline.h"
+
+namespace trunkline::python {
+namespace {
+
+using namespace nb::literals;
+using Access = Borrowed::Access;
+
+// Arrays come in groups, as tuples, which mirror the structs of the C++ API.
+
+std::optional<Borrowed> borrow_optional(const char* name, nb::handle source, Access access) {
+  if (source.is_none()) return std::nullopt;
+  return Borrowed(name, source, access);
+}
+
+struct BorrowedInputs {
+  Borrowed q, k_cache, v_cache;
+
+  explicit BorrowedInputs(const nb::tuple& arrays)
+      : q("q", arrays[0]), k_cache("k_cache", arrays[1]), v_cache("v_cache", arrays[2]) {}
+
+  Inputs views() const { return {q.view(), k_cache.view(), v_cache.view()}; }
+};
+
+struct BorrowedBatch {
+  Borrowed block_table, seq_lens;
+  std::optional<Borrowed> cu_seqlens_q;
+
+  explicit BorrowedBatch(const nb::tuple& arrays)
+      : block_table("block_table", arrays[0]),
+        seq_lens("seq_lens", arrays[1]),
+        cu_seqlens_q(borrow_optional("cu_seqlens_q", arrays[2], Access::read)) {}
+
+  Batch views() const {
+    Batch batch{block_table.view(), seq_lens.view()};
+    if (cu_seqlens_q) batch.cu_seqlens_q = cu_seqlens_q->view();
+    return batch;
+  }
+};
+
+struct BorrowedOutputs {
+  Borrowed out;
+  std::optional<Borrowed> lse;
+
+  explicit BorrowedOutputs(const nb::tuple& arrays)
+      : out("out", arrays[0], Access::write), lse(borrow_optional("lse", arrays[1], Access::write)) {}
+
+  Outputs views() const {
+    Outputs outputs{out.view()};
+    if (lse) outputs.lse = lse->view();
+    return outputs;
+  }
+};
+
+/// Where nanobind would print the whole signature, this names the one option that is wrong.
+template <class T>
+T read_option(const char* name, nb::handle value, const char* expected) {
+  T option{};
+  if (nb::try_cast(value, option)) return option;
+  throw TypeError(name + std::string(" is ") + nb::repr(value).c_str() + ". Give " + expected + ".");
+}
+
+PlanOptions read_plan_options(const nb::tuple& options) {
+  const char* two_bounds = "two integers (left, right), with -1 for no bound";
+  const auto window = read_option<std::vector<std::int64_t>>("window", options[2], two_bounds);
+  if (window.size() != 2) {
+    throw std::invalid_argument(std::string("window is ") + nb::repr(options[2]).c_str() +
+                                ". Give " + two_bounds + ".");
+  }
+  return {.share = static_cast<bool>(nb::bool_(options[0])),
+          .causal = static_cast<bool>(nb::bool_(options[1])),
+          .window = {window[0], window[1]},
+          .num_splits = read_option<int>("num_splits", options[3], "a small integer")};
+}
+
+RunOptions read_run_options(nb::handle scale) {
+  if (scale.is_none()) return {};
+  return {read_option<double>("scale", scale, "a number, or None for 1 / sqrt(qk_dim)")};
+}
+
+// NOLINTNEXTLINE(performance-no-int-to-ptr): that is how Python libraries hand streams around
+Stream as_stream(std::uintptr_t handle) { return reinterpret_cast<Stream>(handle); }
+
+void bind_attention(nb::module_& module) {
+  nb::class_<Plan>(module, "Plan")
+      .def("__init__",
+           [](Plan* self, const nb::tuple& inputs, const nb::tuple& batch, const nb::tuple& options,
+              std::uintptr_t stream) {
+             const BorrowedInputs in(inputs);
+             const BorrowedBatch requests(batch);
+             const PlanOptions plan_options = read_plan_options(options);
+             const nb::gil_scoped_release release;
+             new (self) Plan(in.views(), requests.views(), plan_options, as_stream(stream));
+           })
+      .def("update",
+           [](Plan& self, const nb::tuple& batch, std::uintptr_t stream) {
+             const BorrowedBatch requests(batch);
+             const nb::gil_scoped_release release;
+             self.update(requests.views(), as_stream(stream));
+           })
+      .def(
+          "run",
+          [](Plan& self, const nb::tuple& inputs, const nb::tuple& outputs, nb::handle scale,
+             std::uintptr_t stream) {
+            const BorrowedInputs in(inputs);
+            const BorrowedOutputs out(outputs);
+            const RunOptions options = read_run_options(scale);
+            const nb::gil_scoped_release release;
+            self.run(in.views(), out.views(), options, as_stream(stream));
+          },
+          "inputs"_a, "outputs"_a, "scale"_a.none(), "stream"_a)
+      .def("stats", &Plan::stats)
+      .def("describe", &Plan::describe);
+
+  module.def(
+      "paged_attention",
+      [](const nb::tuple& inputs, const nb::tuple& batch, const nb::tuple& outputs,
+         const nb::tuple& options, nb::handle scale, std::uintptr_t stream) {
+        const BorrowedInputs in(inputs);
+        const BorrowedBatch requests(batch);
+        const BorrowedOutputs out(outputs);
+        const PlanOptions plan_options = read_plan_options(options);
+        const RunOptions run_options = read_run_options(scale);
+        const nb::gil_scoped_release release;
+        paged_attention(in.views(), requests.views(), out.views(), plan_options, run_options,
+                        as_stream(stream));
+      },
+      "inputs"_a, "batch"_a, "outputs"_a, "options"_a, "scale"_a.none(), "stream"_a);
+
+  module.def("merge", [](const nb::tuple& parts, const nb::tuple& outputs, std::uintptr_t stream) {
+    const Borrowed outs("outs", parts[0]);
+    const Borrowed lses("lses", parts[1]);
+    const BorrowedOutputs out(outputs);
+    const nb::gil_scoped_release release;
+    merge(outs.view(), lses.view(), out.views(), as_stream(stream));
+  });
+
+  module.def("append", [](const nb::tuple& arrays, std::uintptr_t stream) {
+    const Borrowed k("k", arrays[0]);
+    const Borrowed v("v", arrays[1]);
+    const Borrowed k_cache("k_cache", arrays[2], Access::write);
+    const Borrowed v_cache("v_cache", arrays[3], Access::write);
+    const Borrowed slots("slots", arrays[4]);
+    const nb::gil_scoped_release release;
+    append(k.view(), v.view(), k_cache.view(), v_cache.view(), slots.view(), as_stream(stream));
+  });
+}
+
+/// A read-only record that prints its fields.
+template <class T>
+class Record {
+ public:
+  Record(nb::module_& module, const char* name, const char* doc) : type_(module, name, doc) {
+    type_.def("__repr__", [name](nb::handle self) {
+      nb::list fields;
+      for (const nb::handle field : self.attr("__match_args__")) {
+        fields.append(nb::str("{}={!r}").format(field, self.attr(field)));
+      }
+      return nb::str("{}({})").format(name, nb::str(", ").attr("join")(fields));
+    });
+  }
+
+  template <class Field>
+  Record& field(const char* name, Field T::*member, const char* doc) {
+    type_.def_ro(name, member, doc);
+    names_.append(name);
+    type_.attr("__match_args__") = nb::tuple(names_);
+    return *this;
+  }
+
+ private:
+  nb::class_<T> type_;
+  nb::list names_;
+};
+
+void bind_records(nb::module_& module) {
+  Record<PlanStats>(module, "PlanStats", "What one run of a plan does.")
+      .field("requests", &PlanStats::requests, "In the batch.")
+      .field("query_tokens", &PlanStats::query_tokens, "Of all requests.")
+      .field("kv_bytes_read", &PlanStats::kv_bytes_read, "With a shared range counted once.")
+      .field("kv_bytes_saved", &PlanStats::kv_bytes_saved, "What reading per request would add.")
+      .field("shared_nodes", &PlanStats::shared_nodes, "Ranges read once for several requests.")
+      .field("declined_nodes", &PlanStats::declined_nodes, "Common ranges too short to share.")
+      .field("work_items", &PlanStats::work_items, "Pieces that the work is cut into.")
+      .field("workers", &PlanStats::workers, "Threads or SMs in use.")
+      .field("workspace_bytes", &PlanStats::workspace_bytes, "Memory for partial states.")
+      .field("kernel", &PlanStats::kernel, "An instruction set, or 'sm90'.");
+
+  Record<GpuInfo>(module, "GpuInfo", "A CUDA device.")
+      .field("name", &GpuInfo::name, "As the driver gives it.")
+      .field("compute_capability", &GpuInfo::compute_capability, "90 for Hopper.")
+      .field("sms", &GpuInfo::sms, "Streaming multiprocessors.")
+      .field("memory_bytes", &GpuInfo::memory_bytes, "In total.")
+      .field("supported", &GpuInfo::supported, "Whether this build has kernels for it.");
+
+  Record<Info>(module, "Info", "The machine, and what trunkline uses of it.")
+      .field("version", &Info::version, "Of trunkline.")
+      .field("isa", &Info::isa, "The CPU instruction set that new plans use.")
+      .field("isas", &Info::isas, "All that this build and this CPU can run, best first.")
+      .field("threads", &Info::threads, "The most that a CPU call uses.")
+      .field("cuda_built", &Info::cuda_built, "Whether this build has the CUDA back end.")
+      .field("gpus", &Info::gpus, "By device index.");
+}
+
+void bind_machine(nb::module_& module) {
+  module.def("info", &info, "The devices, instruction set and threads in use.");
+  module.def("set_num_threads", &set_num_threads, "threads"_a,
+             "Limits the threads of CPU calls. 0 follows OMP_NUM_THREADS and PyTorch.");
+  module.def(
+      "set_isa", [](std::optional<std::string_view> isa) { set_isa(isa.value_or("")); },
+      "isa"_a.none(), "Chooses one of info().isas for new plans. None restores the default.");
+
+  module.def("measure_read_bytes_per_second",
+             [](const nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>& memory) {
+               return measure_read_bytes_per_second(memory.data(), memory.nbytes());
+             });
+  module.def("measure_flops_per_second",
+             [](std::string_view dtype) { return measure_flops_per_second(dtype_named(dtype)); });
+}
+
+}  // namespace
+}  // namespace trunkline::python
+
+NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param): the macro's
+  namespace python = trunkline::python;
+  nanobind::register_exception_translator([](const std::exception_ptr& error, void*) {
+    try {
+      std::rethrow_exception(error);
+    } catch (const trunkline::TypeError& type_error) {
+      PyErr_SetString(PyExc_TypeError, type_error.what());
+    }
+  });
+  module.attr("__version__") = TL_VERSION;
+  python::bind_arrays(module);
+  python::bind_records(module);
+  python::bind_attention(module);
+  python::bind_machine(module);
+}

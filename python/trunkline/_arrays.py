@@ -1,0 +1,165 @@
+"""Arrays of any library: handing them to the extension, and making results of the same kind.
+
+PyTorch is never imported here. If a caller has a tensor, it is in `sys.modules` already.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from trunkline import _core
+
+Array: TypeAlias = Any
+"""A PyTorch tensor, a NumPy array, or any other array with DLPack."""
+
+_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+
+class DeviceArray:
+    """A contiguous array that trunkline owns, for use without an array library on the GPU."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: str, gpu: int | None) -> None:
+        self.shape = shape
+        self.dtype = np.dtype(dtype)
+        self._memory = _core.Allocation(shape, dtype, gpu)
+        self._exporter = self._memory.dlpack()
+
+    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+        # It was written on the default stream, for which the reader's own may not wait.
+        if stream not in (None, -1, 1):
+            self._memory.read(np.empty(1, np.uint8))
+        return self._exporter.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self._exporter.__dlpack_device__()
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy on the host, once the work on the default stream is done."""
+        array = np.empty(self.shape, self.dtype)
+        self._memory.read(array.reshape(-1).view(np.uint8))
+        return array
+
+
+def to_device(array: NDArray[Any], gpu: int) -> DeviceArray:
+    copy = DeviceArray(array.shape, array.dtype.name, gpu)
+    copy._memory.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+    return copy
+
+
+class Kind:
+    """How to work with one library's arrays. This one needs nothing but DLPack."""
+
+    def export(self, name: str, array: Array) -> object:
+        """The array in a form that the extension takes, without a copy."""
+        return array
+
+    def shape(self, name: str, array: Array) -> tuple[int, ...]:
+        return _core.inspect(name, array)[0]
+
+    def empty(self, name: str, like: Array, shape: tuple[int, ...], float32: bool) -> Array:
+        """A result on the device of `like`, in its dtype or in float32."""
+        _, dtype, gpu = _core.inspect(name, like)
+        return DeviceArray(shape, "float32" if float32 else dtype, gpu)
+
+    def finish(self, like: Array, result: Array) -> Array:
+        """Turns a result of `empty`, now written, into the caller's kind."""
+        if isinstance(like, DeviceArray):
+            return result
+        if hasattr(like, "__array_namespace__"):
+            library = like.__array_namespace__()
+        else:
+            library = sys.modules.get(type(like).__module__.partition(".")[0])
+        if hasattr(library, "from_dlpack"):
+            return library.from_dlpack(result)
+        return result.numpy() if result.__dlpack_device__()[0] == 1 else result
+
+    def stream_getter(self, like: Array) -> Callable[[], int]:
+        """A function that gives the caller's current CUDA stream on the device of `like`."""
+        return _default_stream
+
+
+def _default_stream() -> int:
+    return 0
+
+
+class _NativeKind(Kind):
+    """A library that allocates the results itself."""
+
+    def shape(self, name: str, array: Array) -> tuple[int, ...]:
+        return tuple(array.shape)
+
+    def finish(self, like: Array, result: Array) -> Array:
+        return result
+
+
+class _NumPy(_NativeKind):
+    def export(self, name: str, array: Array) -> object:
+        return (array.view(np.uint16),) if array.dtype == _BFLOAT16 else array
+
+    def empty(self, name: str, like: Array, shape: tuple[int, ...], float32: bool) -> Array:
+        return np.empty(shape, np.float32 if float32 else like.dtype)
+
+
+class _Torch(_NativeKind):
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        # Tensor.__dlpack__ is written in Python, and takes ten times as long.
+        self._to_dlpack = torch.utils.dlpack.to_dlpack
+
+    def export(self, name: str, array: Array) -> object:
+        if array.requires_grad and self._torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires grad, but this call has no backward pass. "
+                f"Use torch.no_grad() or torch.inference_mode(), or pass {name}.detach()."
+            )
+        try:
+            return self._to_dlpack(array)
+        except (RuntimeError, BufferError) as error:
+            raise TypeError(
+                f"{name} is a {array.layout} tensor on {array.device}, which cannot be read in "
+                "place. Pass a dense tensor on the CPU or on a CUDA GPU."
+            ) from error
+
+    def empty(self, name: str, like: Array, shape: tuple[int, ...], float32: bool) -> Array:
+        return like.new_empty(shape, dtype=self._torch.float32 if float32 else None)
+
+    def stream_getter(self, like: Array) -> Callable[[], int]:
+        if not like.is_cuda:
+            return _default_stream
+        # What torch.compile's own code calls; torch.cuda.current_stream takes microseconds.
+        raw_stream, index = self._torch._C._cuda_getCurrentRawStream, like.get_device()
+        return lambda: raw_stream(index)
+
+
+class _KindsByType(dict[type, Kind]):
+    def __missing__(self, array_type: type) -> Kind:
+        torch = sys.modules.get("torch")
+        if torch is not None and issubclass(array_type, torch.Tensor):
+            kind: Kind = _Torch(torch)
+        else:
+            kind = _NumPy() if issubclass(array_type, np.ndarray) else Kind()
+        self[array_type] = kind
+        return kind
+
+
+KINDS = _KindsByType()
+
+
+def export(name: str, array: Array) -> object:
+    return KINDS[type(array)].export(name, array)
+
+
+def export_indices(name: str, indices: Array) -> object:
+    """Like `export`, but small arrays such as lengths may be lists."""
+    if isinstance(indices, list | tuple):
+        try:
+            indices = np.array(indices)
+        except ValueError as error:
+            raise ValueError(f"{name} has rows of unequal lengths. Pad them with -1.") from error
+        if indices.size == 0:
+            indices = indices.astype(np.int64)
+    return export(name, indices)

@@ -1,0 +1,196 @@
+#include "api/checks.h"
+
+#include <cmath>
+
+#include "api/argument.h"
+#include "core/require.h"
+#include "core/state.h"
+
+namespace trunkline::api {
+namespace {
+
+constexpr int kMaxSplits = 256;
+constexpr int kMaxHeads = 1 << 16;
+
+struct Caches {
+  Argument k;
+  Argument v;
+
+  Caches(const View& k_cache, const View& v_cache)
+      : k("k_cache", k_cache, 4, "[pages, page_size, kv_heads, qk_dim]"),
+        v("v_cache", v_cache, 4, "[pages, page_size, kv_heads, v_dim]") {
+    k.require_vectors();
+    v.require_vectors()
+        .require_device(k.device(), k.name())
+        .require_shape({k.size(0), k.size(1), k.size(2), v.size(3)});
+    require<TypeError>(v.dtype() == k.dtype(), "v_cache has dtype ", v.dtype(), ", but k_cache has ",
+                       k.dtype(), ". Give them one dtype.");
+    require(k.size(1) > 0 && k.size(2) > 0, "k_cache has shape ", k.dims(),
+            ", but needs a page size and a number of heads of at least 1.");
+  }
+};
+
+Argument queries(const View& q) { return {"q", q, 3, "[tokens, q_heads, qk_dim]"}; }
+
+void check_head_dim(const Argument& cache) {
+  const int64_t dim = cache.size(3);
+  require(dim > 0 && dim <= kMaxDim && dim % kDimMultiple == 0, cache.name(), " has head dim ", dim,
+          ", but head dims must be multiples of ", kDimMultiple, " up to ", kMaxDim, ".",
+          dim < kMaxDim ? " Pad it with zeros." : "");
+}
+
+Shape check_shape(const Argument& q, const Caches& caches) {
+  const Argument& k = caches.k;
+  q.require_vectors().require_device(k.device(), k.name());
+  check_head_dim(k);
+  check_head_dim(caches.v);
+  q.require_shape({q.size(0), q.size(1), k.size(3)});
+  require(q.size(1) > 0 && q.size(1) % k.size(2) == 0, "q has ", q.size(1),
+          " heads, not a multiple of the ", k.size(2),
+          " heads of k_cache. Check that q is [tokens, q_heads, qk_dim] and k_cache is "
+          "[pages, page_size, kv_heads, qk_dim]; transpose a head-major cache, which copies "
+          "nothing.");
+  require(q.size(1) <= kMaxHeads, "q has ", q.size(1), " heads, over the limit of ", kMaxHeads, ".");
+  if (q.device().is_cpu()) {
+    require<TypeError>(q.dtype() == k.dtype() || q.dtype() == DType::float32, "q has dtype ",
+                       q.dtype(), ", but k_cache has ", k.dtype(),
+                       ". Convert q to the cache's dtype or to float32.");
+  } else {
+    require<TypeError>(q.dtype() == k.dtype() && q.dtype() != DType::float32, "q has dtype ",
+                       q.dtype(), " and k_cache has ", k.dtype(),
+                       ". On a GPU, convert both to bfloat16 or both to float16.");
+  }
+  return {.q_heads = static_cast<int32_t>(q.size(1)),
+          .kv_heads = static_cast<int32_t>(k.size(2)),
+          .qk_dim = static_cast<int32_t>(k.size(3)),
+          .v_dim = static_cast<int32_t>(caches.v.size(3)),
+          .pages = static_cast<int32_t>(k.size(0)),
+          .page_size = static_cast<int32_t>(k.size(1)),
+          .q_dtype = q.dtype(),
+          .kv_dtype = k.dtype()};
+}
+
+/// `source` gives the device and the dtype that the output may have.
+Result check_outputs(const Outputs& outputs, const Argument& source, int64_t tokens, int64_t heads,
+                     int64_t dim) {
+  const Argument out("out", outputs.out, 3, "[tokens, heads, v_dim]");
+  out.require_vectors()
+      .require_device(source.device(), source.name())
+      .require_shape({tokens, heads, dim})
+      .require_distinct_elements();
+  Result result{.out = out.tokens(), .dtype = out.dtype(), .lse = {}};
+  if (outputs.lse) {
+    result.lse = Argument("lse", *outputs.lse, 2, "[tokens, heads]")
+                     .require_float32()
+                     .require_device(source.device(), source.name())
+                     .require_shape({tokens, heads})
+                     .require_distinct_elements()
+                     .tokens();
+  }
+  return result;
+}
+
+int64_t check_bound(int64_t bound, const char* side) {
+  require(bound >= -1, "window has a ", side, " bound of ", bound,
+          ". Give a number of tokens, or -1 for no bound.");
+  return bound == -1 ? Mask::kUnbounded : lesser(bound, Mask::kUnbounded);
+}
+
+}  // namespace
+
+Shape check_shape(const Inputs& inputs) {
+  return check_shape(queries(inputs.q), Caches(inputs.k_cache, inputs.v_cache));
+}
+
+Mask check_options(const PlanOptions& options) {
+  require(options.num_splits >= 0 && options.num_splits <= kMaxSplits, "num_splits is ",
+          options.num_splits, ". Give 1 to ", kMaxSplits, ", or 0 to let the planner choose.");
+  const int64_t right = check_bound(options.window.right, "right");
+  return {check_bound(options.window.left, "left"), options.causal ? 0 : right};
+}
+
+Problem check_run(const Inputs& inputs, const Outputs& outputs, const RunOptions& options,
+                  const Shape& shape, int64_t query_tokens, Device device) {
+  const Argument q = queries(inputs.q);
+  const Caches caches(inputs.k_cache, inputs.v_cache);
+  const Shape given = check_shape(q, caches);
+  q.require_device(device, "the plan");
+  require(q.size(0) == query_tokens, "q has ", q.size(0), " tokens, but the planned batch has ",
+          query_tokens, ". Update the plan with this step's batch.");
+  require<TypeError>(given.q_dtype == shape.q_dtype && given.kv_dtype == shape.kv_dtype,
+                     "q and k_cache have dtypes ", given.q_dtype, " and ", given.kv_dtype,
+                     ", but the plan is for ", shape.q_dtype, " and ", shape.kv_dtype,
+                     ". Make a plan for these arrays.");
+  require(given == shape, "q, k_cache and v_cache have shapes ", q.dims(), ", ", caches.k.dims(),
+          " and ", caches.v.dims(), ", but the plan is for ", shape.q_heads, "/", shape.kv_heads,
+          " heads of dims ", shape.qk_dim, "/", shape.v_dim, " in ", shape.pages, " pages of ",
+          shape.page_size, ". Make a plan for these arrays.");
+
+  const Result result = check_outputs(outputs, q, query_tokens, shape.q_heads, shape.v_dim);
+  require<TypeError>(result.dtype == q.dtype() || result.dtype == DType::float32, "out has dtype ",
+                     result.dtype, ". Give it q's dtype, ", q.dtype(), ", or float32.");
+
+  const double scale = options.scale.value_or(1 / std::sqrt(shape.qk_dim));
+  require(std::abs(scale) < 1e38, "scale is ", scale, ". Give a finite float32 value.");
+  return {.shape = shape,
+          .q = q.tokens(),
+          .k = caches.k.pages(),
+          .v = caches.v.pages(),
+          .result = result,
+          .scale_log2 = static_cast<float>(scale / std::log(2.0))};
+}
+
+MergeProblem check_merge(const View& outs_view, const View& lses_view, const Outputs& outputs) {
+  const Argument outs("outs", outs_view, 4, "[parts, tokens, heads, dim]");
+  const Argument lses("lses", lses_view, 3, "[parts, tokens, heads]");
+  outs.require_vectors();
+  require(outs.size(3) > 0, "outs has shape ", outs.dims(), ", but needs a dim of at least 1.");
+  lses.require_float32()
+      .require_device(outs.device(), outs.name())
+      .require_shape({outs.size(0), outs.size(1), outs.size(2)});
+  return {.outs = outs.pages(),
+          .lses = lses.pages(),
+          .outs_dtype = outs.dtype(),
+          .result = check_outputs(outputs, outs, outs.size(1), outs.size(2), outs.size(3)),
+          .parts = outs.size(0),
+          .tokens = outs.size(1),
+          .heads = outs.size(2),
+          .dim = static_cast<int32_t>(outs.size(3))};
+}
+
+AppendProblem check_append(const View& k_view, const View& v_view, const MutableView& k_cache,
+                           const MutableView& v_cache, const View& slots_view) {
+  const Caches caches(k_cache, v_cache);
+  const Argument k("k", k_view, 3, "[tokens, kv_heads, qk_dim]");
+  const Argument v("v", v_view, 3, "[tokens, kv_heads, v_dim]");
+  const Argument slots("slots", slots_view, 1, "[tokens]");
+  const auto side = [&](const Argument& from, const Argument& cache) {
+    cache.require_distinct_elements();
+    from.require_vectors()
+        .require_device(cache.device(), cache.name())
+        .require_shape({k.size(0), cache.size(2), cache.size(3)});
+    return AppendProblem::Side{from.tokens(), cache.pages(), static_cast<int32_t>(cache.size(3))};
+  };
+  const AppendProblem problem{.k = side(k, caches.k),
+                              .v = side(v, caches.v),
+                              .from_dtype = k.dtype(),
+                              .to_dtype = caches.k.dtype(),
+                              .slots = slots.indices(),
+                              .tokens = k.size(0),
+                              .heads = k.size(1),
+                              .pages = caches.k.size(0),
+                              .page_size = caches.k.size(1)};
+  require<TypeError>(v.dtype() == k.dtype(), "v has dtype ", v.dtype(), ", but k has ", k.dtype(),
+                     ". Give them one dtype.");
+  slots.require_integers().require_device(k.device(), "k_cache").require_shape({k.size(0)});
+
+  const int64_t capacity = problem.pages * problem.page_size;
+  for (int64_t i = 0; k.device().is_cpu() && i < problem.tokens; ++i) {
+    require(problem.slots.at(i) < capacity, "slots[", i, "] is ", problem.slots.at(i),
+            ", but the cache has only ", capacity, " slots (", problem.pages, " pages of ",
+            problem.page_size, "). Use a lower slot or a larger cache.");
+  }
+  return problem;
+}
+
+}  // namespace trunkline::api

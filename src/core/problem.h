@@ -1,0 +1,118 @@
+// An attention call after its arguments have been checked.
+#pragma once
+
+#include "core/portable.h"
+#include "trunkline/view.h"
+
+namespace trunkline {
+
+constexpr int kDimMultiple = 8;
+constexpr int kMaxDim = 256;
+
+/// What all layers and steps of a model have in common.
+struct Shape {
+  int32_t q_heads = 0;
+  int32_t kv_heads = 0;
+  int32_t qk_dim = 0;
+  int32_t v_dim = 0;
+  int32_t pages = 0;
+  int32_t page_size = 0;
+  DType q_dtype = DType::float32;
+  DType kv_dtype = DType::float32;
+
+  /// Query heads per KV head.
+  TL_INLINE int32_t group() const { return q_heads / kv_heads; }
+
+  /// Of K and V, for one token and one KV head.
+  TL_INLINE int32_t kv_bytes() const {
+    return (qk_dim + v_dim) * (kv_dtype == DType::float32 ? 4 : 2);
+  }
+
+  friend bool operator==(const Shape&, const Shape&) = default;
+};
+
+/// [token, head, dim], with a contiguous last dimension and strides in elements.
+struct TokenArray {
+  void* data = nullptr;
+  int64_t token_stride = 0;
+  int64_t head_stride = 0;
+
+  template <class T>
+  TL_INLINE T* at(int64_t token, int64_t head) const {
+    return static_cast<T*>(data) + token * token_stride + head * head_stride;
+  }
+};
+
+/// [page, token in page, head, dim], likewise.
+struct PagedArray {
+  void* data = nullptr;
+  int64_t page_stride = 0;
+  int64_t token_stride = 0;
+  int64_t head_stride = 0;
+
+  template <class T>
+  TL_INLINE T* at(int64_t page, int64_t token, int64_t head) const {
+    return static_cast<T*>(data) + page * page_stride + token * token_stride + head * head_stride;
+  }
+};
+
+/// A vector or matrix of int32 or int64.
+struct IndexArray {
+  const void* data = nullptr;
+  bool is_int64 = false;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+
+  TL_INLINE int64_t at(int64_t row, int64_t column = 0) const {
+    const int64_t offset = row * row_stride + column * column_stride;
+    return is_int64 ? static_cast<const int64_t*>(data)[offset]
+                    : static_cast<const int32_t*>(data)[offset];
+  }
+};
+
+struct Result {
+  TokenArray out;
+  DType dtype = DType::float32;
+  TokenArray lse;  ///< its data is null when the caller does not want it
+};
+
+/// One layer's call.
+struct Problem {
+  Shape shape;
+  TokenArray q;
+  PagedArray k;
+  PagedArray v;
+  Result result;
+  float scale_log2 = 0;  ///< turns q.k into a base-2 exponent
+};
+
+struct MergeProblem {
+  PagedArray outs;  ///< a part where the page would be
+  PagedArray lses;
+  DType outs_dtype = DType::float32;
+  Result result;
+  int64_t parts = 0;
+  int64_t tokens = 0;
+  int64_t heads = 0;
+  int32_t dim = 0;
+};
+
+struct AppendProblem {
+  struct Side {
+    TokenArray from;
+    PagedArray to;
+    int32_t dim = 0;
+  };
+
+  Side k;
+  Side v;
+  DType from_dtype = DType::float32;
+  DType to_dtype = DType::float32;
+  IndexArray slots;
+  int64_t tokens = 0;
+  int64_t heads = 0;
+  int64_t pages = 0;
+  int64_t page_size = 0;
+};
+
+}  // namespace trunkline

@@ -1,0 +1,164 @@
+#include "cpu/backend.h"
+
+#include <algorithm>
+#include <chrono>
+#include <new>
+
+#include "cpu/dispatch.h"
+#include "cpu/threads.h"
+
+namespace trunkline::cpu {
+namespace {
+
+constexpr std::align_val_t kAlignment{64};
+
+/// Memory that only grows, and loses its contents when it does.
+class Buffer {
+ public:
+  void reserve(size_t bytes) {
+    if (bytes <= bytes_) return;
+    memory_ = allocate(bytes);
+    bytes_ = bytes;
+  }
+
+  std::byte* get() const { return static_cast<std::byte*>(memory_.get()); }
+
+ private:
+  std::shared_ptr<void> memory_;
+  size_t bytes_ = 0;
+};
+
+class Runner final : public plan::Runner {
+ public:
+  explicit Runner(const Shape& shape)
+      : shape_(shape), isa_(current_isa()), scratch_bytes_(isa_.kernels->scratch_bytes(shape)) {}
+
+  std::string kernel() const override { return std::string(isa_.name); }
+
+  plan::CostModel cost_model() const override {
+    return {.narrow = isa_.kernels->narrow_loop(shape_),
+            .wide = isa_.kernels->wide_loop(shape_),
+            .max_narrow_cuts = INT32_MAX,
+            .workers = thread_limit(),
+            .shares_per_worker = 8,
+            .min_share_ns = 20000,
+            .crowded_bytes_per_ns = 20,
+            .alone_bytes_per_ns = 30,
+            .item_ns = 500};
+  }
+
+  void check_replaceable(Stream /*stream*/) const override {}
+
+  void load(const Work& work, Stream /*stream*/) override {
+    const int threads = std::min(thread_limit(), work.shares);
+    scratch_.reserve(threads * scratch_bytes_);
+    states_.reserve(Workspace::bytes(shape_, work));
+    work_ = work;
+    threads_ = threads;
+  }
+
+  void run(const Problem& problem, Stream /*stream*/) override {
+    constexpr int32_t kMergedHeads = 16;
+    const Kernels& kernels = *isa_.kernels;
+    const Job job{problem, work_, Workspace::in(states_.get(), shape_, work_)};
+    const int32_t head_blocks = ceil_div(shape_.q_heads, kMergedHeads);
+    Tickets shares(work_.shares);
+    Tickets merges(int64_t{work_.row_count} * head_blocks);
+
+    // Any thread may run any share: each item has its own states, so the bits do not depend on it.
+    in_parallel(std::min(threads_, thread_limit()), [&](int thread, auto wait_for_all) {
+      shares.take_each([&](int64_t share) {
+        kernels.attend(job, static_cast<int32_t>(share), scratch_.get() + thread * scratch_bytes_);
+      });
+      if (work_.merged_rows == 0) return;
+      wait_for_all();
+      merges.take_each([&](int64_t ticket) {
+        const Row& row = work_.rows[ticket / head_blocks];
+        const auto head = static_cast<int32_t>(ticket % head_blocks) * kMergedHeads;
+        if (row.is_direct()) return;
+        kernels.merge_row(job, row, {head, std::min(head + kMergedHeads, shape_.q_heads)});
+      });
+    });
+  }
+
+ private:
+  Shape shape_;
+  const Isa& isa_;
+  size_t scratch_bytes_;
+  Work work_;
+  int threads_ = 1;
+  Buffer scratch_;
+  Buffer states_;
+};
+
+/// Calls `visit` on each index below `count`, on as many threads as `elements` in all are worth.
+template <class Visit>
+void for_each(int64_t count, int64_t elements, Visit visit) {
+  constexpr int64_t kElementsPerThread = 1 << 16;
+  const int64_t threads = std::min({elements / kElementsPerThread, count, int64_t{thread_limit()}});
+  Tickets tickets(count);
+  in_parallel(static_cast<int>(threads), [&](int, auto) { tickets.take_each(visit); });
+}
+
+/// Runs `work(thread, threads)` on all threads; it returns how much it did.
+template <class Work>
+double per_second(Work work) {
+  const int threads = thread_limit();
+  std::atomic<int64_t> done = 0;
+  Tickets parts(threads);
+  const auto start = std::chrono::steady_clock::now();
+  in_parallel(threads, [&](int, auto) {
+    parts.take_each([&](int64_t part) { done += work(part, threads); });
+  });
+  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+  return static_cast<double>(done) / elapsed.count();
+}
+
+}  // namespace
+
+std::shared_ptr<void> allocate(size_t bytes) {
+  return {::operator new(bytes, kAlignment),
+          [](void* memory) { ::operator delete(memory, kAlignment); }};
+}
+
+std::unique_ptr<plan::Runner> make_runner(const Shape& shape) {
+  return std::make_unique<Runner>(shape);
+}
+
+void merge(const MergeProblem& problem) {
+  const Kernels& kernels = *current_isa().kernels;
+  for_each(problem.tokens, problem.parts * problem.tokens * problem.heads * problem.dim,
+           [&](int64_t token) { kernels.merge_token(problem, token); });
+}
+
+// By head, so that of two tokens with one slot the later always wins.
+void append(const AppendProblem& problem) {
+  const Kernels& kernels = *current_isa().kernels;
+  for_each(problem.heads, problem.tokens * problem.heads * (problem.k.dim + problem.v.dim),
+           [&](int64_t head) { kernels.append_head(problem, head); });
+}
+
+double measure_read_bytes_per_second(const void* memory, size_t bytes) {
+  const Kernels& kernels = *current_isa().kernels;
+  double best = 0;
+  for (const int streams : {1, 2, 4, 8, 16}) {
+    best = std::max(best, per_second([&](int64_t part, int parts) {
+                      const auto length = static_cast<int64_t>(bytes / parts) & -4096;
+                      kernels.read_memory(static_cast<const std::byte*>(memory) + part * length,
+                                          length, streams);
+                      return length;
+                    }));
+  }
+  return best;
+}
+
+double measure_flops_per_second(DType dtype) {
+  const Kernels& kernels = *current_isa().kernels;
+  return per_second([&](int64_t, int) {
+    int64_t flops = 0;
+    kernels.multiply(dtype, &flops);
+    return flops;
+  });
+}
+
+}  // namespace trunkline::cpu

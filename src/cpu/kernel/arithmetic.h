@@ -1,0 +1,204 @@
+// The two ways to multiply: widen to fp32, or take bf16 in pairs with one dot instruction.
+//
+// Both work on 32-bit operands, held in `Floats` whatever their bits mean, so that one matrix
+// product serves both. An operand holds kPack neighbours along the axis that the product sums over.
+// A row of K or V is read a chunk at a time, and its dims land in whatever lane order is cheapest;
+// q is put in the same order once, and the output back once.
+#pragma once
+
+#include "cpu/kernel/convert.h"
+
+namespace trunkline::cpu::TL_ISA {
+
+constexpr int kChunkDims = 2 * kLanes;
+
+/// The number of dims in a chunk is this type, or an int (a multiple of 8) for a row's short last.
+using WholeChunk = Constant<kChunkDims>;
+
+TL_INLINE int count_chunks(int dim) { return ceil_div(dim, kChunkDims); }
+
+/// Calls `visit(chunk, dims in it)`.
+template <class Visit>
+TL_INLINE void for_each_chunk(int dim, Visit visit) {
+  const int whole = dim / kChunkDims;
+  for (int chunk = 0; chunk < whole; ++chunk) visit(chunk, WholeChunk{});
+  if constexpr (kChunkDims > 8) {
+    if (dim % kChunkDims != 0) visit(whole, dim % kChunkDims);
+  }
+}
+
+/// The first `bytes`, a multiple of 16, then zeros. What follows a row may be NaN, or unmapped.
+template <class Vector>
+TL_INLINE Vector load_first(const void* from, int bytes) {
+  if (bytes >= static_cast<int>(sizeof(Vector))) return load<Vector>(from);
+  if (bytes <= 0) return Vector{};
+  if constexpr (sizeof(Vector) == 16) {
+    return Vector{};  // unreachable
+  } else {
+#if defined(__AVX2__)
+    if constexpr (sizeof(Vector) == 32) {
+      return as<Vector>(_mm256_zextsi128_si256(load<__m128i>(from)));
+    }
+#endif
+#if defined(__AVX512F__)
+    if constexpr (sizeof(Vector) == 64) {
+      return as<Vector>(_mm512_maskz_loadu_epi32((1U << bytes / 4) - 1, from));
+    }
+#endif
+    return load<Vector>(from);  // 8 bytes, of which any multiple of 16 is all
+  }
+}
+
+/// fp32 multiply-add, for a cache of T.
+template <class T>
+struct Widened {
+  using Element = T;
+  static constexpr int kPack = 1;
+
+  TL_INLINE static Floats dot(Floats sum, Floats a, Floats b) { return sum + a * b; }
+
+  TL_INLINE static void load_key(const T* from, int dims, Floats* to) {
+    if constexpr (std::is_same_v<T, Bf16>) {
+      // Even and odd dims are a shift and a mask away; their natural order would cost shuffles.
+      const auto pairs = load_first<Words>(from, 2 * dims);
+      to[0] = as<Floats>(pairs << 16);
+      to[1] = as<Floats>(pairs & 0xFFFF0000);
+    } else if constexpr (std::is_same_v<T, Fp16>) {
+      to[0] = widen(load_first<Halves>(from, 2 * dims), T{});
+      to[1] = widen(load_first<Halves>(from + kLanes, 2 * (dims - kLanes)), T{});
+    } else {
+      to[0] = load_first<Floats>(from, 4 * dims);
+      to[1] = load_first<Floats>(from + kLanes, 4 * (dims - kLanes));
+    }
+  }
+
+  /// Lane `place` of a chunk's two vectors holds this dim.
+  static constexpr int dim_at(int place) {
+    return std::is_same_v<T, Bf16> ? place % kLanes * 2 + place / kLanes : place;
+  }
+
+  /// The chunk at `offset` of the kPack tokens `rows`.
+  TL_INLINE static void load_values(const T* const* rows, int64_t offset, int dims, Floats* to) {
+    load_key(rows[0] + offset, dims, to);
+  }
+
+  /// From the weights of kPack tokens, for the same rows.
+  TL_INLINE static Floats pack(const Floats* weights) { return weights[0]; }
+
+  /// Stores kLanes / kPack operands, from weights whose neighbouring lanes are neighbouring tokens.
+  TL_INLINE static void store_neighbours(float* to, Floats weights) { store(to, weights); }
+};
+
+#ifdef __AVX512BF16__
+
+/// vdpbf16ps: two exact products and their fp32 sum per lane. The softmax weights are rounded to
+/// bf16 for it, as they are for a GPU's tensor cores.
+struct PairedBf16 {
+  using Element = Bf16;
+  static constexpr int kPack = 2;
+
+  TL_INLINE static Floats dot(Floats sum, Floats a, Floats b) {
+    return _mm512_dpbf16_ps(sum, as<__m512bh>(a), as<__m512bh>(b));
+  }
+
+  TL_INLINE static void load_key(const Bf16* from, int dims, Floats* to) {
+    to[0] = load_first<Floats>(from, 2 * dims);
+  }
+
+  /// Of V. The unpack instructions work within each 128 bits.
+  static constexpr int dim_at(int place) {
+    return place % kLanes / 4 * 8 + place / kLanes * 4 + place % 4;
+  }
+
+  TL_INLINE static void load_values(const Bf16* const* rows, int64_t offset, int dims, Floats* to) {
+    const auto first = as<__m512i>(load_first<Words>(rows[0] + offset, 2 * dims));
+    const auto second = as<__m512i>(load_first<Words>(rows[1] + offset, 2 * dims));
+    to[0] = as<Floats>(_mm512_unpacklo_epi16(first, second));
+    to[1] = as<Floats>(_mm512_unpackhi_epi16(first, second));
+  }
+
+  TL_INLINE static Floats pack(const Floats* weights) {
+    const Words lane = as<Words>(lane_numbers());
+    const Words interleave = lane | (lane + kLanes) << 16;
+    const auto halves = as<__m512i>(_mm512_cvtne2ps_pbh(weights[1], weights[0]));
+    return as<Floats>(_mm512_permutexvar_epi16(as<__m512i>(interleave), halves));
+  }
+
+  TL_INLINE static void store_neighbours(float* to, Floats weights) {
+    store(to, as<Halves>(_mm512_cvtneps_pbh(weights)));
+  }
+};
+
+#endif
+
+/// Calls `visit` with the fastest arithmetic that loses no bit of q or of the cache.
+template <class Visit>
+TL_INLINE auto with_arithmetic(DType q_dtype, DType kv_dtype, Visit visit) {
+#ifdef __AVX512BF16__
+  if (q_dtype == DType::bfloat16) return visit(PairedBf16{});
+#else
+  static_cast<void>(q_dtype);
+#endif
+  return with_element(kv_dtype, [&]<class T>(T) { return visit(Widened<T>{}); });
+}
+
+/// Operand vectors in a chunk of q or K.
+template <class Math>
+constexpr int kKeyVectors = 2 / Math::kPack;
+
+/// Moves a chunk between its natural order and that of Math::dim_at.
+template <class Math>
+class LaneOrder {
+ public:
+  TL_INLINE static void apply(Floats* chunk) { reorder<dim_at<0>, dim_at<kLanes>>(chunk); }
+  TL_INLINE static void undo(Floats* chunk) { reorder<place_of<0>, place_of<kLanes>>(chunk); }
+
+ private:
+  template <int kFirst>
+  static constexpr int dim_at(int lane) {
+    return Math::dim_at(kFirst + lane);
+  }
+
+  template <int kFirst>
+  static constexpr int place_of(int lane) {
+    int place = 0;
+    while (Math::dim_at(place) != kFirst + lane) ++place;
+    return place;
+  }
+
+  template <int (*kLow)(int), int (*kHigh)(int)>
+  TL_INLINE static void reorder(Floats* chunk) {
+    const Floats low = permute<kLow>(chunk[0], chunk[1]);
+    chunk[1] = permute<kHigh>(chunk[0], chunk[1]);
+    chunk[0] = low;
+  }
+};
+
+/// The register-blocked product C += A B. `a(row, step)` is one operand, and `b(step, vectors)`
+/// fills one row of B.
+template <class Math, int kRows, int kVectors, class A, class B>
+TL_INLINE void multiply_add(Floats (&c)[kRows][kVectors], int steps, A a, B b) {
+  for (int step = 0; step < steps; ++step) {
+    Floats of_b[kVectors];
+    b(step, of_b);
+    TL_UNROLL for (int row = 0; row < kRows; ++row) {
+      const Floats of_a = splat(a(row, step));
+      TL_UNROLL for (int i = 0; i < kVectors; ++i) c[row][i] = Math::dot(c[row][i], of_a, of_b[i]);
+    }
+  }
+}
+
+/// O = O decay + P V, for kRows rows of O, `stride` vectors apart, and kVectors of each.
+template <class Math, int kRows, int kVectors, class Decay, class P, class V>
+TL_INLINE void add_values(Floats* o, int stride, int steps, Decay decay, P p, V v) {
+  Floats c[kRows][kVectors];
+  TL_UNROLL for (int row = 0; row < kRows; ++row) {
+    TL_UNROLL for (int i = 0; i < kVectors; ++i) c[row][i] = o[row * stride + i] * decay(row);
+  }
+  multiply_add<Math>(c, steps, p, v);
+  TL_UNROLL for (int row = 0; row < kRows; ++row) {
+    TL_UNROLL for (int i = 0; i < kVectors; ++i) o[row * stride + i] = c[row][i];
+  }
+}
+
+}  // namespace trunkline::cpu::TL_ISA

@@ -1,0 +1,42 @@
+// The mask and the running softmax, a vector of scores at a time.
+#pragma once
+
+#include "core/state.h"
+#include "cpu/kernel/vector.h"
+
+namespace trunkline::cpu::TL_ISA {
+
+/// What the row in each lane sees.
+struct LaneMask {
+  Ints begin;
+  Ints end;
+
+  TL_INLINE void set(int lane, Range visible) {
+    begin[lane] = visible.begin;
+    end[lane] = visible.end;
+  }
+
+  TL_INLINE Floats apply(Floats scores, Ints positions) const {
+    return ((positions >= begin) & (positions < end)) != 0 ? scores : splat(-kInfinity);
+  }
+};
+
+/// A `Softmax` in each lane.
+struct LaneSoftmax {
+  Floats max = splat(-kInfinity);
+  Floats sum = {};
+
+  /// Takes in a tile's maximum, and returns the factor by which all earlier weights shrink.
+  TL_INLINE Floats raise(Floats tile_max) {
+    const Floats before = max;
+    max = TL_ISA::max(max, tile_max);
+    const Floats decay = exp2(before - reference());
+    sum *= decay;
+    return decay;
+  }
+
+  /// What to subtract from a score, as `reference_score` gives it.
+  TL_INLINE Floats reference() const { return max == -kInfinity ? Floats{} : max; }
+};
+
+}  // namespace trunkline::cpu::TL_ISA

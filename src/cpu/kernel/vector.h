@@ -1,0 +1,170 @@
+// The vector type, over the compiler's vector extensions.
+#pragma once
+
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#include "core/portable.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+/// For lambdas in inner loops, whose accumulators stay in registers only if all is inlined.
+#define TL_LAMBDA __attribute__((always_inline))
+#define TL_UNROLL _Pragma("GCC unroll 32")
+
+namespace trunkline::cpu::TL_ISA {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+constexpr int kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+constexpr int kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4;
+constexpr int kRegisters = 32;
+#else
+constexpr int kLanes = 4;
+constexpr int kRegisters = 16;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+template <int kValue>
+using Constant = std::integral_constant<int, kValue>;
+
+template <class To, class From>
+TL_INLINE To as(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+template <class Vector>
+TL_INLINE Vector load(const void* from) {
+  Vector vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <class Vector>
+TL_INLINE void store(void* to, Vector vector) {
+  std::memcpy(to, &vector, sizeof vector);
+}
+
+namespace detail {
+
+template <class Vector, class Scalar, int... kLane>
+TL_INLINE Vector splat(Scalar value, std::integer_sequence<int, kLane...>) {
+  return Vector{(static_cast<void>(kLane), value)...};
+}
+
+template <int (*kSource)(int), int... kLane>
+TL_INLINE Floats permute(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kSource(kLane)...);
+#else
+  return __builtin_shuffle(a, b, Ints{Constant<kSource(kLane)>::value...});
+#endif
+}
+
+template <int... kLane>
+TL_INLINE Ints lane_numbers(std::integer_sequence<int, kLane...>) {
+  return Ints{kLane...};
+}
+
+using EachLane = std::make_integer_sequence<int, kLanes>;
+
+}  // namespace detail
+
+TL_INLINE Floats splat(float value) { return detail::splat<Floats>(value, detail::EachLane{}); }
+TL_INLINE Ints lane_numbers() { return detail::lane_numbers(detail::EachLane{}); }
+
+/// Lane i of the result is lane kSource(i) of a followed by b.
+template <int (*kSource)(int)>
+TL_INLINE Floats permute(Floats a, Floats b) {
+  return detail::permute<kSource>(a, b, detail::EachLane{});
+}
+
+/// Where either is NaN, `a`.
+TL_INLINE Floats max(Floats a, Floats b) { return b > a ? b : a; }
+
+/// The lane orders of a butterfly step between lanes that are kDistance apart.
+template <int kDistance>
+struct Butterfly {
+  static constexpr int vector_of(int lane) { return (lane & kDistance) != 0 ? kLanes : 0; }
+  static constexpr int straight(int lane) { return vector_of(lane) + lane; }
+  static constexpr int crossed(int lane) { return vector_of(lane) + (lane ^ kDistance); }
+  static constexpr int lower(int lane) { return vector_of(lane) + (lane & ~kDistance); }
+  static constexpr int upper(int lane) { return vector_of(lane) + (lane | kDistance); }
+};
+
+/// Lane i of the result is the sum of the lanes of vector i: one add per vector, not log(kLanes).
+template <int kDistance = kLanes / 2>
+TL_INLINE Floats sum_each(Floats* vectors) {
+  using Order = Butterfly<kDistance>;
+  TL_UNROLL for (int i = 0; i < kDistance; ++i) {
+    const Floats a = vectors[i];
+    const Floats b = vectors[i + kDistance];
+    vectors[i] = permute<Order::straight>(a, b) + permute<Order::crossed>(a, b);
+  }
+  if constexpr (kDistance == 1) {
+    return vectors[0];
+  } else {
+    return sum_each<kDistance / 2>(vectors);
+  }
+}
+
+template <int kDistance = kLanes / 2>
+TL_INLINE void transpose(Floats (&vectors)[kLanes]) {
+  TL_UNROLL for (int i = 0; i < kLanes; ++i) {
+    if ((i & kDistance) != 0) continue;
+    const Floats a = vectors[i];
+    const Floats b = vectors[i + kDistance];
+    vectors[i] = permute<Butterfly<kDistance>::lower>(a, b);
+    vectors[i + kDistance] = permute<Butterfly<kDistance>::upper>(a, b);
+  }
+  if constexpr (kDistance > 1) transpose<kDistance / 2>(vectors);
+}
+
+/// Gives each lane the `combine` of its aligned group of kGroup lanes.
+template <int kGroup, class Combine>
+TL_INLINE Floats across(Floats x, Combine combine) {
+  if constexpr (kGroup == 1) {
+    return x;
+  } else {
+    return across<kGroup / 2>(combine(x, permute<Butterfly<kGroup / 2>::crossed>(x, x)), combine);
+  }
+}
+
+/// 2^x for x <= 0, within 2e-7 and exact at 0. NaN stays NaN. Below 2^-100 the result is zero,
+/// which keeps denormals, and their slow arithmetic, out of the products that follow.
+TL_INLINE Floats exp2(Floats x) {
+  // Adding 1.5 x 2^23 rounds to an integer and leaves it, with the exponent's bias, in the low bits.
+  constexpr float kRound = 12582912.0F + 127.0F;
+  const Floats shifted = x + kRound;
+  const Floats f = x - (shifted - kRound);
+  Floats power = splat(1.3264727e-3F);
+  for (const float coefficient : {9.6715127e-3F, 5.5507337e-2F, 0.24022242F, 0.69314698F, 1.0F}) {
+    power = power * f + coefficient;
+  }
+  return x < -100.0F ? Floats{} : power * as<Floats>(as<Words>(shifted) << 23);
+}
+
+/// Calls `visit(first, Constant<size>)` on blocks that cover [0, count): of kSize while they fit,
+/// then one smaller.
+template <int kSize, class Visit>
+TL_INLINE void for_each_block(int count, Visit visit, int first = 0) {
+  for (; first + kSize <= count; first += kSize) visit(first, Constant<kSize>{});
+  if constexpr (kSize > 1) {
+    if (first < count) for_each_block<kSize - 1>(count, visit, first);
+  }
+}
+
+}  // namespace trunkline::cpu::TL_ISA

@@ -1,0 +1,37 @@
+// What each instruction set provides. kernel/ is compiled once per set, into its own namespace.
+#pragma once
+
+#include <cstddef>
+
+#include "core/work.h"
+#include "plan/cost_model.h"
+
+namespace trunkline::cpu {
+
+/// One run, as each thread sees it.
+struct Job {
+  Problem problem;
+  Work work;
+  Workspace workspace;
+};
+
+struct Kernels {
+  plan::Loop (*narrow_loop)(const Shape&);
+  plan::Loop (*wide_loop)(const Shape&);
+
+  /// What `attend` needs, aligned to 64 bytes, for any item of the shape.
+  size_t (*scratch_bytes)(const Shape&);
+  /// Runs the items of one share.
+  void (*attend)(const Job&, int32_t share, void* scratch);
+  /// Writes the output of one row, for a range of query heads, from its states.
+  void (*merge_row)(const Job&, const Row&, Range q_heads);
+
+  void (*merge_token)(const MergeProblem&, int64_t token);
+  void (*append_head)(const AppendProblem&, int64_t head);
+
+  /// For measuring the machine. Each returns something that depends on all its work.
+  float (*read_memory)(const void* memory, size_t bytes, int streams);
+  float (*multiply)(DType dtype, int64_t* flops);
+};
+
+}  // namespace trunkline::cpu

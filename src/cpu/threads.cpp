@@ -1,0 +1,25 @@
+#include "cpu/threads.h"
+
+#include <pthread.h>
+
+namespace trunkline::cpu {
+namespace {
+
+std::atomic<int> chosen_limit = 0;
+std::atomic<bool> forked = false;
+
+// In a forked child, libgomp waits forever for the parent's pool. The handler is set at load time,
+// since it may be another library that starts the pool.
+const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+
+}  // namespace
+
+int thread_limit() {
+  if (forked) return 1;
+  const int wanted = chosen_limit > 0 ? chosen_limit.load() : omp_get_max_threads();
+  return wanted < omp_get_thread_limit() ? wanted : omp_get_thread_limit();
+}
+
+void set_thread_limit(int threads) { chosen_limit = threads; }
+
+}  // namespace trunkline::cpu

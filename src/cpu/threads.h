@@ -1,0 +1,47 @@
+// Threads are OpenMP's, which PyTorch runs too, so two pools never spin against each other.
+#pragma once
+
+#include <omp.h>
+
+#include <atomic>
+#include <cstdint>
+
+namespace trunkline::cpu {
+
+/// The most threads that a call may use now.
+int thread_limit();
+
+/// 0 follows OpenMP.
+void set_thread_limit(int threads);
+
+/// Calls `body(thread, wait_for_all)` on up to `threads` threads. One means no pool at all.
+template <class Body>
+void in_parallel(int threads, Body body) {
+  if (threads <= 1) {
+    body(0, [] {});
+    return;
+  }
+#pragma omp parallel num_threads(threads)
+  body(omp_get_thread_num(), [] {
+#pragma omp barrier
+  });
+}
+
+/// Hands out the numbers below `count`, each once, to however many threads really came.
+class alignas(64) Tickets {
+ public:
+  explicit Tickets(int64_t count) : count_(count) {}
+
+  template <class Visit>
+  void take_each(Visit visit) {
+    for (int64_t i = take(); i < count_; i = take()) visit(i);
+  }
+
+ private:
+  int64_t take() { return next_.fetch_add(1, std::memory_order_relaxed); }
+
+  std::atomic<int64_t> next_ = 0;
+  int64_t count_;
+};
+
+}  // namespace trunkline::cpu

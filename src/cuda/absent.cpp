@@ -1,0 +1,28 @@
+#include "core/require.h"
+#include "cuda/backend.h"
+
+namespace trunkline::cuda {
+namespace {
+
+[[noreturn]] void refuse(int device) {
+  fail("the arrays are on ", Device::cuda(device),
+       ", but trunkline was built without CUDA. Install it again with nvcc on PATH, or move the "
+       "arrays to the CPU.");
+}
+
+}  // namespace
+
+bool is_built() { return false; }
+
+const std::vector<GpuInfo>& gpus() {
+  static const std::vector<GpuInfo> none;
+  return none;
+}
+
+std::shared_ptr<void> allocate(int device, size_t) { refuse(device); }
+void copy(int device, void*, const void*, size_t, Stream) { refuse(device); }
+std::unique_ptr<plan::Runner> make_runner(int device, const Shape&) { refuse(device); }
+void merge(int device, const MergeProblem&, Stream) { refuse(device); }
+void append(int device, const AppendProblem&, Stream) { refuse(device); }
+
+}  // namespace trunkline::cuda

@@ -1,0 +1,24 @@
+// The CUDA back end. A build without CUDA links absent.cpp, whose functions say so.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "plan/runner.h"
+#include "trunkline/runtime.h"
+
+namespace trunkline::cuda {
+
+bool is_built();
+
+/// Empty where there is no driver or no GPU.
+const std::vector<GpuInfo>& gpus();
+
+std::shared_ptr<void> allocate(int device, size_t bytes);
+void copy(int device, void* to, const void* from, size_t bytes, Stream stream);
+
+std::unique_ptr<plan::Runner> make_runner(int device, const Shape& shape);
+void merge(int device, const MergeProblem& problem, Stream stream);
+void append(int device, const AppendProblem& problem, Stream stream);
+
+}  // namespace trunkline::cuda

@@ -1,0 +1,50 @@
+// How long work takes on a device. Each back end supplies the constants.
+#pragma once
+
+#include "core/problem.h"
+
+namespace trunkline::plan {
+
+/// The items that one of a back end's main loops takes, and its speed.
+struct Loop {
+  int32_t max_rows;      ///< per KV head
+  int32_t row_multiple;  ///< rows are padded to this
+  int32_t max_heads;
+  int32_t tile_tokens;  ///< ranges are best cut at multiples of this; itself a multiple of 16
+  double flops_per_ns;  ///< of one worker
+};
+
+/// Tiles start at a multiple of this, so that they meet common page sizes at a page's edge.
+constexpr int32_t kTileAlignment = 16;
+
+/// Where the first tile of `tokens` starts.
+TL_INLINE int32_t tile_origin(Range tokens) { return tokens.begin & -kTileAlignment; }
+
+struct CostModel {
+  Loop narrow;
+  Loop wide;
+  /// A narrow item has several heads, so cutting it makes that many more states. A range that needs
+  /// more cuts than this goes to the wide loop, a head at a time.
+  int32_t max_narrow_cuts;
+
+  int32_t workers;            ///< threads or SMs
+  int32_t shares_per_worker;  ///< above 1 where workers claim shares as they go
+  double min_share_ns;        ///< less is not worth another worker
+
+  double crowded_bytes_per_ns;  ///< one worker's part of the memory bandwidth
+  double alone_bytes_per_ns;    ///< what one worker can pull when the others leave it room
+  double item_ns;               ///< to start and finish an item, besides its rows
+
+  /// Of one token under one KV head.
+  TL_INLINE static double compute_ns(const Loop& loop, const Shape& shape, int32_t rows) {
+    return round_up(rows, loop.row_multiple) * 2.0 * (shape.qk_dim + shape.v_dim) /
+           loop.flops_per_ns;
+  }
+
+  /// To write one row's state and read it back.
+  TL_INLINE double state_ns(const Shape& shape) const {
+    return 2.0 * shape.v_dim * sizeof(float) / alone_bytes_per_ns;
+  }
+};
+
+}  // namespace trunkline::plan

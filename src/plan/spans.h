@@ -1,0 +1,160 @@
+// Step 5: turn the chosen nodes into spans, and price them.
+//
+// A span is the range that one node reads, for all its rows and heads. It is a grid of columns,
+// head blocks by row tiles, each of which one of the back end's loops can take.
+#pragma once
+
+#include "plan/cost_model.h"
+#include "plan/forest.h"
+
+namespace trunkline::plan {
+
+/// Whole picoseconds, so that sums and cuts are exact.
+using Cost = int64_t;
+
+TL_INLINE Cost to_cost(double ns) { return static_cast<Cost>(ns * 1000) + 1; }
+
+struct Span {
+  int32_t node;
+  Range tokens;
+  Range rows;  ///< packed, as in `WorkItem`
+
+  bool narrow = false;
+  int32_t tile_tokens = 0;
+  int32_t tile_rows = 0;
+  int32_t block_heads = 0;
+  Cost fixed_cost = 0;   ///< of any item of it
+  Cost column_cost = 0;  ///< of a whole column as one item
+
+  int32_t first_state = 0;     ///< among the states of each of its rows
+  int32_t chunks = 1;          ///< see schedule.h
+  int32_t states_per_chunk = 0;
+
+  TL_INLINE int32_t row_tiles() const { return ceil_div(rows.size(), tile_rows); }
+  TL_INLINE int32_t head_blocks(const Shape& shape) const {
+    return ceil_div(shape.kv_heads, block_heads);
+  }
+  TL_INLINE int32_t columns(const Shape& shape) const { return row_tiles() * head_blocks(shape); }
+  TL_INLINE int32_t states() const { return chunks * states_per_chunk; }
+};
+
+TL_INLINE int32_t count_tiles(Range tokens, int32_t tile_tokens) {
+  return ceil_div(tokens.end - tile_origin(tokens), tile_tokens);
+}
+
+struct Spans {
+  Span* each = nullptr;
+  int32_t count = 0;
+  const int64_t* first_of_node = nullptr;  ///< [nodes + 1]
+  int32_t shares = 1;
+  Cost share_cost = 1;
+
+  TL_INLINE Span& operator[](int64_t i) const { return each[i]; }
+};
+
+namespace detail {
+
+/// Tiles and blocks are made even, so that no column is a sliver.
+TL_INLINE void lay_out(Span& span, bool narrow, const Shape& shape, const CostModel& model) {
+  const Loop& loop = narrow ? model.narrow : model.wide;
+  const int32_t rows = span.rows.size();
+  span.narrow = narrow;
+  span.tile_tokens = loop.tile_tokens;
+  span.tile_rows =
+      lesser(rows, round_up(ceil_div(rows, ceil_div(rows, loop.max_rows)), loop.row_multiple));
+  span.block_heads = ceil_div(shape.kv_heads, ceil_div(shape.kv_heads, loop.max_heads));
+  span.fixed_cost =
+      to_cost(model.item_ns + model.state_ns(shape) * span.tile_rows * span.block_heads);
+}
+
+TL_INLINE double column_compute_ns(const Span& span, const Shape& shape, const CostModel& model) {
+  const double tokens = 1.0 * count_tiles(span.tokens, span.tile_tokens) * span.tile_tokens;
+  return tokens * span.block_heads *
+         CostModel::compute_ns(span.narrow ? model.narrow : model.wide, shape, span.tile_rows);
+}
+
+/// Row tiles run side by side and meet in the cache, so they split the bytes.
+TL_INLINE double column_bytes(const Span& span, const Shape& shape) {
+  return 1.0 * span.tokens.size() * span.block_heads * shape.kv_bytes() / span.row_tiles();
+}
+
+/// While some workers multiply, the others get their bandwidth. This is the rate at which the
+/// memory-bound spans must stream for both kinds to end together, as far as a worker can.
+template <class Executor>
+TL_PORTABLE double streaming_bytes_per_ns(Executor& exec, const Spans& spans, const Shape& shape,
+                                          const CostModel& model) {
+  const auto total = [&](auto part) {
+    return static_cast<double>(exec.sum(spans.count, [&](int32_t i) {
+      const double memory_ns = column_bytes(spans[i], shape) / model.crowded_bytes_per_ns;
+      const double compute_ns = column_compute_ns(spans[i], shape, model);
+      return to_cost(part(memory_ns, compute_ns) * spans[i].columns(shape));
+    }));
+  };
+  const double streaming =
+      total([](double memory, double compute) { return memory > compute ? memory : 0; });
+  const double idle =
+      total([](double memory, double compute) { return memory > compute ? 0 : compute - memory; });
+  if (idle >= streaming) return model.alone_bytes_per_ns;
+  return lesser(model.crowded_bytes_per_ns * streaming / (streaming - idle),
+                model.alone_bytes_per_ns);
+}
+
+/// Prices the spans as they are laid out, and decides how many shares they are worth.
+template <class Executor>
+TL_PORTABLE void price(Executor& exec, Spans& spans, const Shape& shape, const CostModel& model) {
+  const double bytes_per_ns = streaming_bytes_per_ns(exec, spans, shape, model);
+  const Cost total = exec.sum(spans.count, [&](int32_t i) {
+    Span& span = spans[i];
+    span.column_cost = span.fixed_cost + to_cost(greater(column_compute_ns(span, shape, model),
+                                                         column_bytes(span, shape) / bytes_per_ns));
+    return span.column_cost * span.columns(shape);
+  });
+  const int64_t most = model.workers == 1 ? 1 : int64_t{model.workers} * model.shares_per_worker;
+  int64_t shares = clamped<int64_t>(total / to_cost(model.min_share_ns), 1, most);
+  if (shares > model.workers) shares -= shares % model.workers;
+  spans.shares = static_cast<int32_t>(shares);
+  spans.share_cost = greater<Cost>(ceil_div(total, shares), 1);
+}
+
+}  // namespace detail
+
+/// Shared spans come first. So they fall to the first workers, and run while the others stream the
+/// private ones.
+template <class Executor>
+TL_PORTABLE Spans make_spans(Executor& exec, const Forest& forest, const Shape& shape,
+                             const CostModel& model) {
+  const auto reads = [&](int32_t node, int side) {
+    return forest.nodes[node].chosen && !forest.own_tokens(forest.nodes[node], side).empty();
+  };
+  Spans spans;
+  spans.first_of_node = exec.scan(forest.node_count(), [&](int32_t node) {
+    return (reads(node, 0) ? 1 : 0) + (reads(node, 1) ? 1 : 0);
+  });
+  spans.count = static_cast<int32_t>(spans.first_of_node[forest.node_count()]);
+  spans.each = exec.template allocate<Span>(spans.count);
+  exec.for_each(forest.node_count(), [&](int32_t node) {
+    int64_t next = spans.first_of_node[node];
+    for (int side = 0; side < 2; ++side) {
+      if (!reads(node, side)) continue;
+      const Range rows = forest.rows(forest.nodes[node]);
+      Span& span = spans[next++];
+      span = {.node = node,
+              .tokens = forest.own_tokens(forest.nodes[node], side),
+              .rows = {rows.begin * shape.group(), rows.end * shape.group()}};
+      detail::lay_out(span, span.rows.size() <= model.narrow.max_rows, shape, model);
+    }
+  });
+
+  detail::price(exec, spans, shape, model);
+  const int64_t widened = exec.sum(spans.count, [&](int32_t i) {
+    if (!spans[i].narrow || spans[i].column_cost / spans.share_cost <= model.max_narrow_cuts) {
+      return 0;
+    }
+    detail::lay_out(spans[i], false, shape, model);
+    return 1;
+  });
+  if (widened > 0) detail::price(exec, spans, shape, model);
+  return spans;
+}
+
+}  // namespace trunkline::plan
