@@ -1,0 +1,216 @@
+"""`trunkline bench`: checks the options, measures, and reports."""
+
+import json
+import textwrap
+from argparse import Namespace
+from dataclasses import asdict, dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+import trunkline as tl
+from trunkline.bench import report, workloads
+from trunkline.bench.case import DTYPES
+from trunkline.bench.devices import BenchDevice, Cpu, usable_gpus
+from trunkline.bench.files import UsageError, require_writable
+from trunkline.bench.measure import Result, measure
+from trunkline.bench.options import settle
+from trunkline.bench.planning import host_costs
+from trunkline.bench.race import OURS, UNSHARED, CannotRun
+from trunkline.bench.replay import Engine, Replay
+from trunkline.bench.trace import read_trace
+from trunkline.bench.workloads import Workload
+
+INSTALL_EXTRAS = "pip install 'trunkline[bench]'"
+
+
+@dataclass
+class Run:
+    options: Namespace
+    device: BenchDevice
+    with_peers: bool
+    results: list[Result] = field(default_factory=list)
+    record: dict[str, Any] = field(default_factory=dict)
+    """What --json writes."""
+
+
+def bench(options: Namespace) -> int:
+    settle(options)
+    _check_outputs(options)
+    has_torch = find_spec("torch") is not None
+    device = _open_device(options, has_torch)
+    run = Run(options, device, with_peers=has_torch and not options.no_peers)
+    title = f"{device.description}, {options.dtype}"
+    run.record.update(version=tl.__version__, hardware=device.description, dtype=options.dtype)
+    if run.with_peers and not options.planning:
+        run.record["pytorch"] = _match_torch_threads()
+        title += f", PyTorch {run.record['pytorch']}"
+
+    mode = _planning if options.planning else _trace if options.trace else _workloads
+    sections = mode(run)
+    if not (has_torch or options.no_peers or options.planning):
+        sections.append(f"To compare with PyTorch, or to measure a GPU: {INSTALL_EXTRAS}")
+    print(f"trunkline {tl.__version__} on {title}", *sections, sep="\n\n")
+
+    if options.json:
+        options.json.write_text(_as_json(run.record), encoding="utf-8")
+    if options.plot and run.results:
+        from trunkline.bench.plot import save_plot
+
+        save_plot(run.results, title, options.plot)
+    right = all(result.seconds(OURS) and result.seconds(UNSHARED) for result in run.results)
+    return 0 if right and (run.results or options.planning) else 1
+
+
+def _workloads(run: Run) -> list[str]:
+    options = run.options
+    known = workloads.load(options.workloads or workloads.PACKAGED)
+    if options.names or options.suite:
+        return _measure_all(run, workloads.select(known, options.names, options.suite))
+    if options.workloads:
+        return _measure_all(run, known)
+    on_cpu = run.device.name == "cpu"
+    return _measure_all(run, [w for w in known if (w.suite == "cpu") == on_cpu])
+
+
+def _trace(run: Run) -> list[str]:
+    options, heads = run.options, run.options.heads
+    token_bytes = heads.values_per_token * DTYPES[options.dtype].itemsize
+    engine = Engine(options.memory // token_bytes, options.max_batch, options.block_tokens)
+    replay = Replay(read_trace(options.trace, options.block_tokens), engine)
+    summary = replay.summary
+    if not summary.steps:
+        raise UsageError(
+            f"no request of {options.trace} fits in --memory {report.size(options.memory)}"
+            if summary.too_large
+            else f"no request of {options.trace} has output tokens to decode"
+        )
+    assumptions = (
+        f"Assumed: {report.size(options.memory)} of KV for one layer ({engine.capacity_tokens:,} "
+        f"tokens at {heads}), and at most {engine.max_batch} requests a step. The engine is never "
+        "idle: it admits requests in order of arrival while their distinct KV and whole output "
+        f"fit. Equal hash ids share their {engine.block_tokens} tokens; a partial last block is "
+        "private. Only decode attention is timed, on random values."
+    )
+    totals = (
+        f"Requests: {summary.requests:,}, of which {summary.too_large:,} can never fit and "
+        f"{summary.without_output:,} have no output; those are left out.\n"
+        f"Replay: {summary.steps:,} decode steps, with batches of {summary.mean_batch:.1f} on "
+        f"average and {summary.max_batch} at most.\n"
+        f"Sharing can save {summary.shared_fraction:.1%} of the KV bytes of the whole replay."
+    )
+    steps = replay.sample_steps(options.steps)
+    batches = [Workload(f"step {s:,}", "trace", heads, replay.batch_at(s)) for s in steps]
+    sections = [textwrap.fill(assumptions, 100), totals, *_measure_all(run, batches)]
+
+    trace = {"memory_bytes": options.memory, "heads": asdict(heads), "engine": asdict(engine)}
+    run.record["trace"] = trace | {"file": str(options.trace), "replay": asdict(summary)}
+    if right := [r for r in run.results if r.seconds(OURS) and r.seconds(UNSHARED)]:
+        # Steps are sampled evenly, so their total time stands for that of the replay.
+        shared, unshared = (
+            sum(r.timings[name].seconds for r in right) for name in (OURS, UNSHARED)
+        )
+        run.record["trace"]["speedup"] = unshared / shared
+        sections.append(
+            f"Speed-up from sharing: {unshared / shared:.2f}x over the timed steps, "
+            f"in which it saved {report.saved_fraction(right):.1%} of the KV bytes."
+        )
+    return sections
+
+
+def _planning(run: Run) -> list[str]:
+    try:
+        costs = host_costs(run.device, run.options.dtype)
+    except TypeError as error:  # the device does not take this dtype
+        raise UsageError(str(error)) from None
+    run.record["host_costs"] = [asdict(cost) for cost in costs]
+    rows = [[cost.batch, cost.call, report.duration(cost.seconds)] for cost in costs]
+    return [report.table([["batch", "call", "host time"], *rows])]
+
+
+def _measure_all(run: Run, chosen: list[Workload]) -> list[str]:
+    options, results = run.options, run.results
+    skipped = {}
+    with tqdm(chosen, unit="batch", leave=False) as progress:
+        for workload in progress:
+            progress.set_description(workload.name)
+            try:
+                result = measure(
+                    workload, run.device, options.dtype, options.rounds, run.with_peers
+                )
+                results.append(result)
+            except CannotRun as reason:
+                skipped[workload.name] = str(reason)
+    suites = report.by_suite(results)
+    run.record.update(
+        results=[asdict(result) | {"ratios": result.ratios()} for result in results],
+        geometric_means={suite: report.geometric_means(suites[suite]) for suite in suites},
+        skipped=skipped,
+    )
+    parts = (report.times_table, report.ratios_table, report.footnotes)
+    sections = [part(results) for part in parts if results]
+    if skipped:
+        sections.append("\n".join(f"Skipped {name}: {why}" for name, why in skipped.items()))
+    return sections
+
+
+def _check_outputs(options: Namespace) -> None:
+    taken: set[Path] = {path.resolve() for path in (options.trace, options.workloads) if path}
+    for path in filter(None, (options.json, options.plot)):
+        require_writable(path)
+        if path.resolve() in taken:
+            raise UsageError(f"{path} is named twice, and would be overwritten")
+        taken.add(path.resolve())
+    if options.plot:
+        if not find_spec("matplotlib"):
+            raise UsageError(f"--plot needs matplotlib: {INSTALL_EXTRAS}")
+        from trunkline.bench.plot import require_known_format
+
+        require_known_format(options.plot)
+
+
+def _open_device(options: Namespace, has_torch: bool) -> BenchDevice:
+    try:
+        if options.threads:
+            tl.set_num_threads(options.threads)
+        if options.isa:
+            tl.set_isa(options.isa)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+    gpus = usable_gpus()
+    wants_cpu = options.device == "cpu" or (not options.device and (options.threads or options.isa))
+    if wants_cpu or not (options.device or (gpus and has_torch and _torch_sees_gpus())):
+        return Cpu()
+    number = (options.device or "").partition(":")[2]
+    index = int(number) if number else min(gpus, default=0)
+    if index not in gpus:
+        raise UsageError(f"cuda:{index} is not a GPU that this build can use; see `trunkline info`")
+    if not (has_torch and _torch_sees_gpus()):
+        raise UsageError(f"timing on a GPU needs PyTorch with CUDA: {INSTALL_EXTRAS}")
+    from trunkline.bench.torch_gpu import TorchGpu
+
+    return TorchGpu(index)
+
+
+def _torch_sees_gpus() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def _match_torch_threads() -> str:
+    """Returns PyTorch's version."""
+    threads = tl.info().threads  # read first, because importing PyTorch may change OpenMP's count
+    import torch
+
+    torch.set_num_threads(threads)
+    return str(torch.__version__)
+
+
+def _as_json(record: dict[str, Any]) -> str:
+    """JSON has no infinity, so the error of a NaN output becomes null."""
+    finite = json.loads(json.dumps(record), parse_constant=lambda _: None)
+    return json.dumps(finite, indent=2) + "\n"

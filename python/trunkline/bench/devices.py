@@ -1,0 +1,162 @@
+"""Where a measurement runs: how arrays get there, how calls are timed, and how fast it can go."""
+
+import os
+import platform
+import re
+import statistics
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import trunkline as tl
+from trunkline import _arrays, _core
+from trunkline.bench.case import HostArray, aligned_empty
+
+ROTATION_BYTES = 400_000_000
+MAX_COPIES = 4096
+
+Call = Callable[[], Any]
+Sweep = Callable[[], tuple[float, list[Any]]]
+"""Makes a series of calls, and returns the seconds per call and what each call returned."""
+
+
+def copies_for(kv_bytes: int) -> int:
+    """How many copies of its KV a contestant rotates through, so that no cache holds them."""
+    return min(-(-ROTATION_BYTES // kv_bytes), MAX_COPIES)
+
+
+def clock(calls: Sequence[Call]) -> tuple[float, list[Any]]:
+    """Takes the median, which leaves out the first call's waking of threads."""
+    seconds, outputs = [], []
+    for call in calls:
+        start = time.perf_counter()
+        outputs.append(call())
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds), outputs
+
+
+@dataclass(frozen=True)
+class Limits:
+    bytes_per_second: float
+    flops_per_second: float
+    launch_seconds: float = 0.0
+
+    def floor(self, bytes_moved: int, flops: int) -> float:
+        busy = max(bytes_moved / self.bytes_per_second, flops / self.flops_per_second)
+        return busy + self.launch_seconds
+
+    @staticmethod
+    def best(trials: Sequence["Limits"]) -> "Limits":
+        return Limits(
+            max(trial.bytes_per_second for trial in trials),
+            max(trial.flops_per_second for trial in trials),
+            min(trial.launch_seconds for trial in trials),
+        )
+
+
+class Device(ABC):
+    name: str
+    """As PyTorch spells it."""
+    description: str
+    memory_bytes: int
+
+    @abstractmethod
+    def put(self, array: HostArray, copies: int) -> list[Any]:
+        """Copies of the array, each in memory of its own."""
+
+    @abstractmethod
+    def fetch(self, array: Any) -> HostArray: ...
+
+    @abstractmethod
+    def sweep(self, calls: Sequence[Call]) -> Sweep: ...
+
+
+class BenchDevice(Device):
+    """A device on which the whole method can be followed."""
+
+    @abstractmethod
+    def try_limits(self, dtype: str) -> Limits:
+        """One trial. Noise only slows a trial down, so the best of several is the limit."""
+
+    @abstractmethod
+    def repeat(self, array: HostArray, times: int) -> Any:
+        """A view of [times, ...] that takes the memory of one array."""
+
+
+class Cpu(BenchDevice):
+    name = "cpu"
+
+    def __init__(self) -> None:
+        info = tl.info()
+        self.description = f"{cpu_model()}, {info.isa}, threads: {info.threads}"
+        self.memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    def put(self, array: HostArray, copies: int) -> list[Any]:
+        # One allocation is large enough for huge pages, as an engine's pool is.
+        pool = aligned_empty((copies, *array.shape), array.dtype)
+        pool[:] = array
+        return list(pool)
+
+    def fetch(self, array: Any) -> HostArray:
+        return np.asarray(array)
+
+    def sweep(self, calls: Sequence[Call]) -> Sweep:
+        return lambda: clock(calls)
+
+    def try_limits(self, dtype: str) -> Limits:
+        flops = _core.measure_flops_per_second(dtype)
+        return Limits(_core.measure_read_bytes_per_second(self._uncached), flops)
+
+    def repeat(self, array: HostArray, times: int) -> Any:
+        return np.broadcast_to(array, (times, *array.shape))
+
+    @cached_property
+    def _uncached(self) -> HostArray:
+        # Written, because untouched memory is one page of zeros, which any cache holds.
+        array = aligned_empty((ROTATION_BYTES // 4,), np.dtype(np.float32))
+        array.fill(1)
+        return array
+
+
+class Gpu(Device):
+    """A GPU without PyTorch, hence without graphs: times include the launches."""
+
+    def __init__(self, index: int) -> None:
+        gpu = tl.info().gpus[index]
+        self.index, self.name = index, f"cuda:{index}"
+        self.description = f"{gpu.name}, {gpu.sms} SMs"
+        self.memory_bytes = gpu.memory_bytes
+
+    def put(self, array: HostArray, copies: int) -> list[Any]:
+        return [_arrays.to_device(array, self.index) for _ in range(copies)]
+
+    def fetch(self, array: Any) -> HostArray:
+        return np.asarray(array.numpy())
+
+    def sweep(self, calls: Sequence[Call]) -> Sweep:
+        (marker,) = self.put(np.zeros(1, np.float32), 1)
+
+        def timed() -> tuple[float, list[Any]]:
+            self.fetch(marker)  # a copy to the host waits for all earlier work
+            start = time.perf_counter()
+            outputs = [call() for call in calls]
+            self.fetch(marker)
+            return (time.perf_counter() - start) / len(calls), outputs
+
+        return timed
+
+
+def usable_gpus() -> list[int]:
+    return [index for index, gpu in enumerate(tl.info().gpus) if gpu.supported]
+
+
+def cpu_model() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.+)", cpuinfo.read_text() if cpuinfo.exists() else "")
+    return model[1] if model else platform.machine()

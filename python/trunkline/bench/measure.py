@@ -1,0 +1,111 @@
+"""One workload, measured: trunkline, its peers and the floor, side by side."""
+
+from dataclasses import dataclass
+
+from trunkline.bench.case import DTYPES, Case
+from trunkline.bench.devices import BenchDevice, Limits, copies_for
+from trunkline.bench.forest import PAGE_TOKENS, Forest
+from trunkline.bench.planning import planning_seconds
+from trunkline.bench.race import (
+    CASCADE,
+    OURS,
+    PEERS,
+    PER_REQUEST,
+    UNSHARED,
+    CannotRun,
+    Timing,
+    enter_trunkline,
+    race,
+)
+from trunkline.bench.workloads import Workload
+
+GPU_LATENT_PAGE_TOKENS = 64  # what MLA kernels, and so the engines that call them, use
+LIMIT_TRIALS_PER_ROUND = 2
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    suite: str
+    requests: int
+    distinct_kv_bytes: int
+    kv_bytes_read: int
+    kv_bytes_saved: int
+    flops: int
+    limits: Limits
+    floor_seconds: float
+    planning_seconds: float
+    timings: dict[str, Timing]
+    peers_left_out: dict[str, str]
+
+    def seconds(self, contestant: str) -> float | None:
+        """A wrong answer has no time."""
+        timing = self.timings.get(contestant)
+        return timing.seconds if timing and timing.correct else None
+
+    def ratios(self) -> dict[str, float]:
+        """Our time over the floor, then others' times over ours."""
+        if not (ours := self.seconds(OURS)):
+            return {}
+        others = {
+            "over_unshared": self.seconds(UNSHARED),
+            "over_best_peer": min(filter(None, map(self.seconds, PEERS)), default=None),
+            "over_per_request": self.seconds(PER_REQUEST),
+        }
+        speedups = {name: seconds / ours for name, seconds in others.items() if seconds}
+        return {"to_floor": ours / self.floor_seconds, **speedups}
+
+
+def measure(
+    workload: Workload, device: BenchDevice, dtype: str, rounds: int, with_peers: bool
+) -> Result:
+    case = _case_that_fits(workload, device, dtype)
+    plan, contestants = enter_trunkline(case, device)
+    left_out = {}
+    if with_peers:
+        from trunkline.bench.peers import enter_peer
+
+        shares = case.forest.distinct_tokens < case.forest.total_tokens
+        for name in (PER_REQUEST, CASCADE) if shares else (PER_REQUEST,):
+            try:
+                contestants[name] = enter_peer(name, case, device)
+            except CannotRun as reason:
+                left_out[name] = str(reason)
+
+    trials: list[Limits] = []
+
+    def try_limits() -> None:
+        trials.extend(device.try_limits(dtype) for _ in range(LIMIT_TRIALS_PER_ROUND))
+
+    timings = race(case, contestants, rounds, after_round=try_limits)
+    limits = Limits.best(trials)
+    return Result(
+        name=workload.name,
+        suite=workload.suite,
+        requests=case.forest.requests,
+        distinct_kv_bytes=case.distinct_kv_bytes,
+        kv_bytes_read=plan.stats.kv_bytes_read,
+        kv_bytes_saved=plan.stats.kv_bytes_saved,
+        flops=case.flops,
+        limits=limits,
+        floor_seconds=limits.floor(case.least_bytes, case.flops),
+        planning_seconds=planning_seconds(plan, case.paging),
+        timings=timings,
+        peers_left_out=left_out,
+    )
+
+
+def _case_that_fits(workload: Workload, device: BenchDevice, dtype: str) -> Case:
+    heads = workload.heads
+    page_tokens = GPU_LATENT_PAGE_TOKENS if heads.latent and device.name != "cpu" else PAGE_TOKENS
+    forest = Forest(workload.requests, page_tokens)
+    token_bytes = heads.values_per_token * DTYPES[dtype].itemsize
+    copies = copies_for(forest.distinct_tokens * token_bytes)
+    # The case itself, which the reference and the peers read, is one more copy.
+    needed = (copies + 1) * forest.pages * page_tokens * token_bytes
+    if needed > 0.6 * device.memory_bytes:
+        raise CannotRun(
+            f"its copies of the cache need {needed / 1e9:,.1f} GB, "
+            f"too much of the device's {device.memory_bytes / 1e9:.1f} GB"
+        )
+    return Case(forest, heads, dtype)

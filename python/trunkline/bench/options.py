@@ -1,0 +1,98 @@
+"""The options of `trunkline bench`."""
+
+import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
+
+from trunkline.bench.case import DTYPES
+from trunkline.bench.files import UsageError
+from trunkline.bench.forest import PAGE_TOKENS
+from trunkline.bench.workloads import Heads
+
+TRACE_DEFAULTS = {
+    "memory": 2 * 10**9,
+    "steps": 8,
+    "max_batch": 256,
+    "heads": Heads(),
+    "block_tokens": 512,
+}
+
+
+def add_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "what to measure (default: the suites for the device)"
+    ).add_argument
+    add("names", nargs="*", metavar="NAME", help="workloads to run")
+    add("--suite", action="append", default=[], help="run a whole suite; may be repeated")
+    add("--workloads", type=Path, metavar="FILE", help="take the workloads from this JSON file")
+    add("--trace", type=Path, metavar="FILE", help="replay a Mooncake trace (.jsonl or .jsonl.gz)")
+    add("--planning", action="store_true", help="measure planning and the overhead of a call")
+
+    add = parser.add_argument_group("how").add_argument
+    add("--device", type=_device, help="cpu, cuda or cuda:N (default: the best present)")
+    add("--dtype", choices=DTYPES, default="bfloat16", help="default: bfloat16")
+    add("--threads", type=_positive, metavar="N", help="CPU threads, for PyTorch too")
+    add("--isa", help="a CPU instruction set that `trunkline info` lists")
+    add("--rounds", type=_positive, default=7, metavar="N", help="turns each (default: 7)")
+    add("--no-peers", action="store_true", help="leave PyTorch's kernels out")
+
+    add = parser.add_argument_group("with --trace").add_argument
+    add("--memory", type=_bytes, metavar="SIZE", help="KV budget of one layer (default: 2GB)")
+    add("--steps", type=_positive, metavar="N", help="decode steps to time (default: 8)")
+    add("--max-batch", type=_positive, metavar="N", help="requests per step (default: 256)")
+    add("--heads", type=_heads, metavar="Q,KV,DIM", help="head shape (default: 32,8,128)")
+    add("--block-tokens", type=_block, metavar="N", help="tokens per hash id (default: 512)")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--json", type=Path, metavar="FILE", help="write all figures")
+    add("--plot", type=Path, metavar="FILE", help="draw a chart (.png, .svg or .pdf)")
+
+
+def settle(options: Namespace) -> None:
+    """Rejects options that would be ignored, and fills in the defaults of a trace."""
+    modes = {
+        "--trace": options.trace,
+        "--planning": options.planning,
+        "a choice of workloads": options.names or options.suite or options.workloads,
+    }
+    if len(chosen := [mode for mode, given in modes.items() if given]) > 1:
+        raise UsageError(f"{chosen[0]} cannot be combined with {chosen[1]}")
+    if options.planning and options.plot:
+        raise UsageError("--planning has nothing to plot")
+    for name, default in TRACE_DEFAULTS.items():
+        if getattr(options, name) is None:
+            setattr(options, name, default)
+        elif not options.trace:
+            raise UsageError(f"--{name.replace('_', '-')} needs --trace")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 2**31:
+        raise ArgumentTypeError(f"expected a whole number from 1 to 2^31 - 1, not {text!r}")
+    return int(text)
+
+
+def _block(text: str) -> int:
+    if _positive(text) % PAGE_TOKENS:
+        raise ArgumentTypeError(f"expected a multiple of the page size {PAGE_TOKENS}, not {text}")
+    return int(text)
+
+
+def _bytes(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([kmgt])(i?)b?", text.lower())):
+        raise ArgumentTypeError(f"expected a size such as 500MB, 2GB or 1.5GiB, not {text!r}")
+    number, prefix, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1))
+
+
+def _heads(text: str) -> Heads:
+    if text.count(",") != 2:
+        raise ArgumentTypeError(f"expected query heads, KV heads and dim as 32,8,128, not {text!r}")
+    q_heads, kv_heads, dim = (_positive(part.strip()) for part in text.split(","))
+    return Heads(q_heads, kv_heads, dim, dim)
+
+
+def _device(text: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", text):
+        raise ArgumentTypeError(f"expected cpu, cuda or cuda:N, not {text!r}")
+    return text

@@ -1,0 +1,98 @@
+"""Times contestants in turn, and checks all that they return."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import trunkline as tl
+from trunkline.bench.case import TOLERANCES, Case, HostArray
+from trunkline.bench.devices import Device, Sweep, copies_for
+
+OURS, UNSHARED, PER_REQUEST, CASCADE = "trunkline", "share=False", "per request", "cascade"
+PEERS = (PER_REQUEST, CASCADE)
+
+# New threads can start on one core, and the system takes a while to spread them.
+WARM_UP_SECONDS = 0.25
+
+
+class CannotRun(Exception):
+    """A workload or a peer is left out, for the reason in the message."""
+
+
+@dataclass(frozen=True)
+class Contestant:
+    sweep: Sweep
+    fetch: Callable[[Any], HostArray]
+    """Turns what a call returned into [requests, q_heads, v_dim]."""
+    dtype: str
+    kernel: str
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    error: float
+    correct: bool
+    dtype: str
+    kernel: str
+
+
+def enter_trunkline(case: Case, device: Device) -> tuple[tl.Plan, dict[str, Contestant]]:
+    """Returns the plan that shares, and trunkline with and without sharing."""
+    copies = copies_for(case.distinct_kv_bytes)
+    (q,), keys = device.put(case.q, 1), device.put(case.k, copies)
+    if case.heads.latent:
+        values = [k[..., : case.heads.v_dim] for k in keys]
+    else:
+        values = device.put(case.v, copies)
+    plans, contestants = {}, {}
+    for name, share in {OURS: True, UNSHARED: False}.items():
+        batch = case.paging.block_table, case.paging.seq_lens
+        try:
+            plans[name] = plan = tl.plan(q, keys[0], values[0], *batch, share=share)
+        except (ValueError, TypeError) as error:
+            raise CannotRun(str(error)) from None
+        outs = device.put(np.full(case.out_shape, np.nan, case.q.dtype), copies)
+        layers = zip(keys, values, outs, strict=True)
+        sweep = device.sweep([partial(plan.run, q, k, v, out=out) for k, v, out in layers])
+        contestants[name] = Contestant(sweep, device.fetch, case.dtype, plan.stats.kernel)
+    return plans[OURS], contestants
+
+
+def race(
+    case: Case,
+    contestants: dict[str, Contestant],
+    rounds: int,
+    after_round: Callable[[], None] = lambda: None,
+) -> dict[str, Timing]:
+    _ = case.reference  # now, so that its BLAS threads have stopped spinning after the warm-up
+    for contestant in contestants.values():
+        warm_at = time.perf_counter() + WARM_UP_SECONDS
+        contestant.sweep()
+        while time.perf_counter() < warm_at:
+            contestant.sweep()
+
+    samples: dict[str, list[float]] = {name: [] for name in contestants}
+    errors = dict.fromkeys(contestants, 0.0)
+    for _round in range(rounds):
+        for name, contestant in contestants.items():
+            seconds, outputs = contestant.sweep()
+            samples[name].append(seconds)
+            errors[name] = max(errors[name], *(case.error(contestant.fetch(x)) for x in outputs))
+        after_round()
+
+    return {
+        name: Timing(
+            seconds=statistics.median(samples[name]),
+            error=errors[name],
+            correct=errors[name] <= TOLERANCES[contestant.dtype],
+            dtype=contestant.dtype,
+            kernel=contestant.kernel,
+        )
+        for name, contestant in contestants.items()
+    }

@@ -1,0 +1,108 @@
+"""Results as text."""
+
+import statistics
+from collections.abc import Sequence
+
+from trunkline.bench.devices import Limits
+from trunkline.bench.measure import Result
+from trunkline.bench.race import OURS, PEERS, UNSHARED
+
+CONTESTANTS = (OURS, UNSHARED, *PEERS)
+RATIO_TITLES = {
+    "to_floor": ("time /", "floor"),
+    "over_unshared": ("gain over", UNSHARED),
+    "over_best_peer": ("gain over", "best peer"),
+    "over_per_request": ("gain over", "per request"),
+}
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+
+
+def size(count: float) -> str:
+    for unit, scale in {"GB": 1e9, "MB": 1e6}.items():
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count / 1e3:.1f} kB"
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Aligns the first column left and the others right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows)
+    return "\n".join("  ".join(line).rstrip() for line in lines)
+
+
+def by_suite(results: Sequence[Result]) -> dict[str, list[Result]]:
+    suites: dict[str, list[Result]] = {}
+    for result in results:
+        suites.setdefault(result.suite, []).append(result)
+    return suites
+
+
+def geometric_means(results: Sequence[Result]) -> dict[str, float]:
+    """Each ratio's mean over the results that have it."""
+    ratios = [result.ratios() for result in results]
+    columns = {key: [row[key] for row in ratios if key in row] for key in RATIO_TITLES}
+    return {key: statistics.geometric_mean(values) for key, values in columns.items() if values}
+
+
+def times_table(results: Sequence[Result]) -> str:
+    names = [name for name in CONTESTANTS if any(name in result.timings for result in results)]
+    titles = [f"torch {name}" if name in PEERS else name for name in names]
+    rows = [["time per layer", "batch", "floor", *titles, "planning"]]
+    for result in results:
+        times = [_time_cell(result, name) for name in names]
+        floor, planning = duration(result.floor_seconds), duration(result.planning_seconds)
+        rows.append([result.name, str(result.requests), floor, *times, planning])
+    return table(rows)
+
+
+def ratios_table(results: Sequence[Result]) -> str:
+    keys = list(geometric_means(results))
+
+    def cells(ratios: dict[str, float]) -> list[str]:
+        return [f"{ratios[key]:.2f}x" if key in ratios else "-" for key in keys]
+
+    rows = [
+        ["", "KV bytes", *(RATIO_TITLES[key][0] for key in keys)],
+        ["trunkline", "saved", *(RATIO_TITLES[key][1] for key in keys)],
+    ]
+    for suite, members in by_suite(results).items():
+        rows += [[r.name, f"{saved_fraction([r]):.1%}", *cells(r.ratios())] for r in members]
+        if len(members) > 1:
+            rows.append([f"geometric mean, {suite}", "", *cells(geometric_means(members))])
+    return table(rows)
+
+
+def saved_fraction(results: Sequence[Result]) -> float:
+    saved = sum(result.kv_bytes_saved for result in results)
+    return saved / (saved + sum(result.kv_bytes_read for result in results))
+
+
+def footnotes(results: Sequence[Result]) -> str:
+    limits = Limits.best([result.limits for result in results])
+    lines = [
+        f"Limits: up to {limits.bytes_per_second / 1e9:,.0f} GB/s "
+        f"and {limits.flops_per_second / 1e9:,.0f} GFLOP/s."
+    ]
+    wrong = []
+    for result in results:
+        for name, reason in result.peers_left_out.items():
+            lines.append(f"{result.name}: torch {name} is left out: {reason}")
+        for name, timing in result.timings.items():
+            if not timing.correct:
+                wrong.append(f"{result.name}: {name} is WRONG, with an error of {timing.error:.1e}")
+    worst = max(timing.error for result in results for timing in result.timings.values())
+    verdict = wrong or [f"Every timed output matches fp64 (worst relative error {worst:.1e})."]
+    return "\n".join(lines + verdict)
+
+
+def _time_cell(result: Result, name: str) -> str:
+    if not (timing := result.timings.get(name)):
+        return "-"
+    if not timing.correct:
+        return "WRONG"
+    short_dtype = timing.dtype.replace("bfloat", "bf").replace("float", "fp")
+    return duration(timing.seconds) + (f" {short_dtype}" if name in PEERS else "")

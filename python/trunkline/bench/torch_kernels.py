@@ -1,0 +1,127 @@
+"""PyTorch's fused attention kernels that return the log-sum-exp, behind one signature.
+
+Queries are folded to [requests * group, kv_heads, dim], so that the rows of any run of requests
+are a view, and a KV head is read once for all its query heads.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trunkline.bench.forest import Node
+
+State = tuple[Tensor, Tensor]
+"""Outputs [rows, kv_heads, dim] and their log-sum-exps [rows, kv_heads]."""
+Attend = Callable[[Tensor, Tensor], State]
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Kernel(ABC):
+    name: str
+    op: Callable[..., Any]
+
+    def batches(self, level: Sequence[Node]) -> list[list[Node]]:
+        """Cuts a level into runs of adjacent nodes that one call can take."""
+        batches: list[list[Node]] = []
+        for node in level:
+            last = batches[-1][-1] if batches else None
+            if last and last.end == node.first and self._alike(last, node):
+                batches[-1].append(node)
+            else:
+                batches.append([node])
+        return batches
+
+    @abstractmethod
+    def _alike(self, a: Node, b: Node) -> bool: ...
+
+    @abstractmethod
+    def kv_shape(self, batch: Sequence[Node], kv_heads: int, dim: int) -> tuple[int, ...]: ...
+
+    @abstractmethod
+    def by_node(self, kv: Tensor, batch: Sequence[Node]) -> Sequence[Tensor]:
+        """Views a batch's K or V as [tokens, kv_heads, dim] for each node."""
+
+    @abstractmethod
+    def bind(self, q: Tensor, batch: Sequence[Node], group: int) -> Attend:
+        """Does ahead of time all that does not depend on K and V."""
+
+
+class Dense(Kernel):
+    """Takes nodes of one shape, head-major."""
+
+    def _alike(self, a: Node, b: Node) -> bool:
+        return (a.requests, a.tokens) == (b.requests, b.tokens)
+
+    def kv_shape(self, batch: Sequence[Node], kv_heads: int, dim: int) -> tuple[int, ...]:
+        return len(batch), kv_heads, batch[0].tokens, dim
+
+    def by_node(self, kv: Tensor, batch: Sequence[Node]) -> Sequence[Tensor]:
+        return kv.transpose(1, 2).unbind()
+
+    def bind(self, q: Tensor, batch: Sequence[Node], group: int) -> Attend:
+        q = q.view(len(batch), -1, *q.shape[1:]).transpose(1, 2)
+        op, rows = self.op, q.shape[:3]
+
+        def attend(k: Tensor, v: Tensor) -> State:
+            out, lse, *_ = op(q, k, v)
+            lse = lse.view(rows)  # cuDNN adds a last dimension of one
+            return out.transpose(1, 2).flatten(0, 1), lse.transpose(1, 2).flatten(0, 1)
+
+        return attend
+
+
+class Varlen(Kernel):
+    """Takes nodes of any shapes, packed end to end."""
+
+    def _alike(self, a: Node, b: Node) -> bool:
+        return True
+
+    def kv_shape(self, batch: Sequence[Node], kv_heads: int, dim: int) -> tuple[int, ...]:
+        return sum(node.tokens for node in batch), kv_heads, dim
+
+    def by_node(self, kv: Tensor, batch: Sequence[Node]) -> Sequence[Tensor]:
+        return kv.split_with_sizes([node.tokens for node in batch])
+
+    def bind(self, q: Tensor, batch: Sequence[Node], group: int) -> Attend:
+        rows, tokens = [node.requests * group for node in batch], [node.tokens for node in batch]
+        starts = [
+            torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=q.device)
+            for lengths in (rows, tokens)
+        ]
+        lengths = (*starts, max(rows), max(tokens))
+
+        def attend(k: Tensor, v: Tensor) -> State:
+            out, lse, *_ = self.op(q, k, v, *lengths)
+            return out, lse.view(q.shape[1], q.shape[0]).T
+
+        return attend
+
+
+def _cudnn(q: Tensor, k: Tensor, v: Tensor) -> Any:
+    return aten._scaled_dot_product_cudnn_attention(q, k, v, None, compute_log_sumexp=True)
+
+
+def _flash_varlen(q: Tensor, k: Tensor, v: Tensor, *lengths: Any) -> Any:
+    return aten._flash_attention_forward(
+        q, k, v, *lengths, dropout_p=0.0, is_causal=False, return_debug_mask=False
+    )
+
+
+def _cudnn_varlen(q: Tensor, k: Tensor, v: Tensor, *lengths: Any) -> Any:
+    return aten._cudnn_attention_forward(q, k, v, None, *lengths, compute_log_sumexp=True)
+
+
+CPU_KERNELS: list[Kernel] = [Dense("flash", torch._scaled_dot_product_flash_attention_for_cpu)]
+GPU_KERNELS: list[Kernel] = [
+    Dense("flash", torch._scaled_dot_product_flash_attention),
+    Dense("cuDNN", _cudnn),
+    Varlen("flash varlen", _flash_varlen),
+    Varlen("cuDNN varlen", _cudnn_varlen),
+]

@@ -1,0 +1,106 @@
+"""The shapes to measure: the packaged ones, or a user's file in the same format."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from trunkline.bench.files import UsageError, field, parse_json, quote, read_text, whole
+from trunkline.bench.forest import Block, Request
+
+PACKAGED = Path(__file__).with_name("workloads.json")
+MAX_REQUESTS = 100_000
+
+
+@dataclass(frozen=True)
+class Heads:
+    q_heads: int = 32
+    kv_heads: int = 8
+    qk_dim: int = 128
+    v_dim: int = 128
+
+    @property
+    def latent(self) -> bool:
+        """Whether V is the leading part of K, as in MLA."""
+        return self.v_dim < self.qk_dim
+
+    @property
+    def values_per_token(self) -> int:
+        return self.kv_heads * (self.qk_dim if self.latent else self.qk_dim + self.v_dim)
+
+    def __str__(self) -> str:
+        return f"{self.q_heads} query heads over {self.kv_heads} KV heads of {self.qk_dim}"
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    suite: str
+    heads: Heads
+    requests: list[Request]
+
+
+def requests_of(trees: Any) -> list[Request]:
+    """Expands trees whose levels are [branch, tokens] or [branch, min, max]."""
+    ids = count()
+    requests: list[Request] = []
+    for tree in _filled(trees, '"forest"', "trees"):
+        paths: list[Request] = [()]
+        for level in _filled(tree, "a tree", "levels"):
+            if not isinstance(level, list) or len(level) not in (2, 3):
+                raise ValueError(
+                    f"a level is [branch, tokens] or [branch, min, max], not {quote(level)}"
+                )
+            branch = whole(level[0], "a level's branch", 1)
+            least = whole(level[1], "a level's tokens", 1)
+            lengths = whole(level[-1], "a level's max", least) - least + 1
+            if len(requests) + len(paths) * branch > MAX_REQUESTS:
+                raise ValueError(f"the forest has more than {MAX_REQUESTS:,} requests")
+            paths = [
+                (*paths[j // branch], Block(next(ids), least + j * 7919 % lengths))
+                for j in range(len(paths) * branch)
+            ]
+        requests += paths
+    return requests
+
+
+def load(path: Path) -> list[Workload]:
+    records = parse_json(read_text(path), path)
+    if not isinstance(records, list) or not records:
+        raise UsageError(f"{path}: expected a list of workloads, found {quote(records)}")
+    workloads = []
+    for number, record in enumerate(records, 1):
+        try:
+            sizes = (whole(field(record, key), f'"{key}"', 1) for key in vars(Heads()))
+            heads, requests = Heads(*sizes), requests_of(field(record, "forest"))
+            name, suite = _label(field(record, "name")), _label(record.get("suite", "custom"))
+        except ValueError as error:
+            raise UsageError(f"{path}, workload {number}: {error}") from None
+        workloads.append(Workload(name, suite, heads, requests))
+    return workloads
+
+
+def select(workloads: list[Workload], names: list[str], suites: list[str]) -> list[Workload]:
+    """Those that are named or in a named suite, in the file's order."""
+    _require_known("workload", names, [workload.name for workload in workloads])
+    _require_known("suite", suites, [workload.suite for workload in workloads])
+    return [w for w in workloads if w.name in names or w.suite in suites]
+
+
+def _require_known(kind: str, wanted: Sequence[str], known: Sequence[str]) -> None:
+    for name in wanted:
+        if name not in known:
+            raise UsageError(f"no {kind} is named {name!r}; try {', '.join(dict.fromkeys(known))}")
+
+
+def _label(value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise ValueError(f'"name" and "suite" must be text, not {quote(value)}')
+    return value
+
+
+def _filled(value: Any, what: str, items: str) -> list[Any]:
+    if not isinstance(value, list) or not value:
+        raise ValueError(f"{what} must be a list of one or more {items}, not {quote(value)}")
+    return value

@@ -1,0 +1,72 @@
+"""The `trunkline` command."""
+
+import argparse
+import io
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import trunkline as tl
+from trunkline.bench.command import bench
+from trunkline.bench.devices import cpu_model
+from trunkline.bench.files import UsageError
+from trunkline.bench.options import add_options
+from trunkline.bench.report import size
+from trunkline.demo import demo
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see `{self.prog} --help`)")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns 0, or 1 if an output was wrong or nothing could run, or 2 for bad usage."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not cost a finished run its report
+        sys.stdout.reconfigure(errors="backslashreplace")
+    parser = _Parser(prog="trunkline", description=tl.__doc__)
+    parser.add_argument("--version", action="version", version=f"trunkline {tl.__version__}")
+    commands = parser.add_subparsers(dest="command", title="commands")
+    commands.add_parser("info", help="show the devices, instruction set and threads in use")
+    commands.add_parser("demo", help="run, check and time a batch with shared prefixes")
+    add_options(commands.add_parser("bench", help="compare with the hardware's floor and PyTorch"))
+    try:
+        options = parser.parse_args(arguments)
+        if options.command is None:
+            parser.print_help()
+            return 0
+        machine = _machine()
+        if options.command == "info":
+            print(_describe(machine))
+            return 0
+        return demo() if options.command == "demo" else bench(options)
+    except UsageError as error:
+        print(f"trunkline: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _machine() -> tl.Info:
+    try:
+        return tl.info()
+    except ValueError as error:  # TRUNKLINE_ISA names something that this CPU cannot run
+        raise UsageError(str(error)) from None
+
+
+def _describe(info: tl.Info) -> str:
+    facts = {
+        "trunkline": info.version,
+        "CPU": cpu_model(),
+        "instruction set": f"{info.isa} (available: {', '.join(info.isas)})",
+        "threads": str(info.threads),
+        "CUDA": "built" if info.cuda_built else "not built",
+    }
+    for index, gpu in enumerate(info.gpus):
+        facts[f"GPU {index}"] = (
+            f"{gpu.name}, sm_{gpu.compute_capability}, {gpu.sms} SMs, {size(gpu.memory_bytes)}"
+            + ("" if gpu.supported else " (this build has no kernels for it)")
+        )
+    if info.cuda_built and not info.gpus:
+        facts["GPU"] = "none found"
+    return "\n".join(f"{name:<17}{value}" for name, value in facts.items())

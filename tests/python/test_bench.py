@@ -1,0 +1,247 @@
+import json
+import math
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+import trunkline as tl
+from trunkline.bench import devices, peers, planning, race, torch_kernels, workloads
+from trunkline.bench.case import TOLERANCES, Case
+from trunkline.bench.forest import Forest, Node
+from trunkline.bench.workloads import Heads, requests_of
+from trunkline.cli import main
+
+HEADS = Heads(q_heads=6, kv_heads=2, qk_dim=32, v_dim=32)
+FORESTS = {
+    "unshared": [[[3, 5, 70]]],
+    "tree": [[[1, 512], [2, 256], [4, 16]]],
+    "forks_inside_pages": [[[2, 7], [2, 30, 45], [3, 1, 20]]],
+    "gaps_in_levels": [[[1, 64], [2, 32], [2, 9]], [[2, 50]], [[1, 48], [3, 1, 40]]],
+}
+
+
+def shape(name, forest, **changes):
+    return {"name": name, **vars(HEADS), "forest": forest, **changes}
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(devices, "ROTATION_BYTES", 100_000)
+    monkeypatch.setattr(race, "WARM_UP_SECONDS", 0)
+
+
+@pytest.fixture
+def bench(tmp_path, capsys):
+    """Runs the command on some shapes, and returns its status, its text and its JSON."""
+
+    def run(shapes, *options):
+        source, target = tmp_path / "shapes.json", tmp_path / "results.json"
+        source.write_text(shapes if isinstance(shapes, str) else json.dumps(shapes))
+        files = ["--workloads", str(source), "--json", str(target)]
+        status = main(["bench", "--device", "cpu", "--rounds", "1", *files, *map(str, options)])
+        out, err = capsys.readouterr()
+        return status, out + err, json.loads(target.read_text()) if target.exists() else None
+
+    return run
+
+
+def test_levels_expand_by_the_documented_formula():
+    forest = Forest(requests_of([[[1, 32], [3, 10, 19]]]))
+    assert forest.nodes == [
+        Node(0, 3, 32, 0),
+        Node(0, 1, 10, 1),
+        Node(1, 2, 19, 1),
+        Node(2, 3, 18, 1),
+    ]
+    assert (forest.distinct_tokens, forest.total_tokens) == (79, 143)
+
+
+def test_only_whole_pages_are_shared():
+    paging = Forest(requests_of([[[1, 40], [2, 3]]])).shuffled_paging()
+    first, second = paging.block_table
+    assert list(paging.seq_lens) == [43, 43]
+    assert list(first == second) == [True, True, False]
+
+
+def test_packaged_workloads_have_the_sizes_that_they_describe():
+    forests = {w.name: Forest(w.requests) for w in workloads.load(workloads.PACKAGED)}
+    assert forests["mixed"].requests == 96
+    assert forests["cpu-tree"].distinct_tokens == 1024 + 4 * 1024 + 16 * 256 + 32 * 64
+    assert [len(level) for level in forests["cpu-tree"].levels()] == [1, 4, 16, 32]
+
+
+@pytest.mark.parametrize("name", FORESTS)
+def test_reference_is_attention_over_the_block_table(name):
+    case = Case(Forest(requests_of(FORESTS[name])), HEADS, "bfloat16")
+    for request, pages in enumerate(case.paging.block_table):
+        length = case.paging.seq_lens[request]
+        k, v = (x[pages].reshape(-1, 2, 32)[:length].repeat(3, 1) for x in (case.k, case.v))
+        scores = np.einsum("hd,thd->ht", case.q[request].astype(float), k.astype(float))
+        p = torch.from_numpy(scores / math.sqrt(32)).softmax(1).numpy()
+        expected = np.einsum("ht,thd->hd", p, v.astype(float))
+        np.testing.assert_allclose(case.reference[request], expected, atol=1e-12)
+
+
+def test_race_interleaves_and_checks_every_output():
+    case = Case(Forest(requests_of(FORESTS["tree"])), HEADS, "float32")
+    spoiled = case.reference.copy()
+    spoiled[5, 0, 0] = np.nan
+    turns = []
+
+    def sweep(name):
+        turns.append(name)
+        middle = spoiled if name == "b" and len(turns) == 6 else case.reference
+        return len(turns) ** 2, [case.reference, middle, case.reference]
+
+    entries = {n: race.Contestant(partial(sweep, n), np.asarray, "float32", "") for n in "ab"}
+    timings = race.race(case, entries, rounds=3)
+    assert "".join(turns) == "ab" * 4
+    assert (timings["a"].seconds, timings["a"].correct) == (25, True)
+    assert not timings["b"].correct
+
+
+def test_every_contestant_rotates_through_enough_kv(monkeypatch):
+    monkeypatch.setattr(devices, "ROTATION_BYTES", 4_000_000)
+    case, cpu = Case(Forest(requests_of(FORESTS["tree"])), HEADS, "float32"), devices.Cpu()
+    contestants = race.enter_trunkline(case, cpu)[1]
+    contestants[race.CASCADE] = peers.enter_peer(race.CASCADE, case, cpu)
+    for contestant in contestants.values():
+        assert len(contestant.sweep()[1]) * case.distinct_kv_bytes >= 4_000_000
+
+
+def varlen_on_the_cpu(q, k, v, q_starts, k_starts, max_q, max_k):
+    """Stands in for the GPU's op, whose LSE is [heads, rows]."""
+    assert (max_q, max_k) == (q_starts.diff().max(), k_starts.diff().max())
+    outs, lses = [], []
+    for i in range(len(q_starts) - 1):
+        rows, keys = slice(*q_starts[i : i + 2]), slice(*k_starts[i : i + 2])
+        scores = torch.einsum("rhd,thd->hrt", q[rows].float(), k[keys].float()) / math.sqrt(32)
+        outs.append(torch.einsum("hrt,thd->rhd", scores.softmax(2), v[keys].float()))
+        lses.append(scores.logsumexp(2))
+    return torch.cat(outs).to(q.dtype), torch.cat(lses, 1)
+
+
+def unavailable(*arguments):
+    raise RuntimeError("no such kernel")
+
+
+KERNELS = {
+    "dense": torch_kernels.CPU_KERNELS,
+    "varlen_after_a_failure": [
+        torch_kernels.Dense("absent", unavailable),
+        torch_kernels.Varlen("varlen", varlen_on_the_cpu),
+    ],
+}
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("peer", race.PEERS)
+@pytest.mark.parametrize("name", FORESTS)
+def test_peers_are_right(name, peer, kernels, monkeypatch):
+    monkeypatch.setattr(torch_kernels, "CPU_KERNELS", KERNELS[kernels])
+    case = Case(Forest(requests_of(FORESTS[name])), HEADS, "bfloat16")
+    contestant = peers.enter_peer(peer, case, devices.Cpu())
+    for out in contestant.sweep()[1]:
+        assert case.error(contestant.fetch(out)) <= TOLERANCES[contestant.dtype]
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_report_adds_up(dtype, bench):
+    shapes = [shape(name, FORESTS[name]) for name in ("unshared", "tree")]
+    status, text, record = bench(shapes, "--dtype", dtype)
+    unshared, tree = record["results"]
+    assert status == 0
+    assert "geometric mean, custom" in text
+    assert "cascade" not in unshared["timings"]
+
+    element = 4 if dtype == "float32" else 2
+    moved = (1152 * 2 * 64 + 8 * 6 * 64) * element
+    flops, limits = 2 * 6 * 64 * 8 * 784, tree["limits"]
+    floor = max(moved / limits["bytes_per_second"], flops / limits["flops_per_second"])
+    seconds = {name: timing["seconds"] for name, timing in tree["timings"].items()}
+    ours = seconds["trunkline"]
+    assert tree["ratios"] == pytest.approx(
+        {
+            "to_floor": ours / floor,
+            "over_unshared": seconds["share=False"] / ours,
+            "over_best_peer": min(seconds["cascade"], seconds["per request"]) / ours,
+            "over_per_request": seconds["per request"] / ours,
+        }
+    )
+    mean = math.sqrt(tree["ratios"]["to_floor"] * unshared["ratios"]["to_floor"])
+    assert record["geometric_means"]["custom"]["to_floor"] == pytest.approx(mean)
+
+
+def test_wrong_output_fails_the_run_and_gets_no_ratio(bench, monkeypatch):
+    monkeypatch.setattr(tl.Plan, "run", lambda *args, out: out)
+    status, text, record = bench([shape("tree", FORESTS["tree"])], "--no-peers")
+    assert (status, record["results"][0]["ratios"]) == (1, {})
+    assert record["results"][0]["timings"]["trunkline"]["error"] is None
+    assert "tree: trunkline is WRONG" in text
+
+
+def test_what_cannot_run_is_skipped_with_the_reason(bench, monkeypatch):
+    monkeypatch.setattr(peers, "SHARE_OF_MEMORY", 0)
+    small = FORESTS["unshared"]
+    shapes = [shape("odd", small, q_heads=7), shape("huge", [[[1, 10**13]]]), shape("fine", small)]
+    status, text, record = bench(shapes)
+    assert status == 0
+    assert "7" in record["skipped"]["odd"]
+    assert "GB" in record["skipped"]["huge"]
+    assert "fine: torch per request is left out" in text
+    assert bench(shapes, "odd")[0] == 1
+
+
+def test_threads_and_instruction_set_are_applied(bench):
+    isa, threads = tl.info().isas[-1], torch.get_num_threads()
+    try:
+        _, _, record = bench([shape("a", FORESTS["unshared"])], "--threads", 1, "--isa", isa)
+        assert torch.get_num_threads() == 1
+    finally:
+        torch.set_num_threads(threads)
+    assert record["hardware"].endswith(f"{isa}, threads: 1")
+    assert record["results"][0]["timings"]["trunkline"]["kernel"] == isa
+
+
+def test_plot_keeps_names_as_text(bench, tmp_path):
+    name, chart = r"$5 \nosuchcommand $6", tmp_path / "chart.svg"
+    assert bench([shape(name, FORESTS["tree"])], "--no-peers", "--plot", chart)[0] == 0
+    assert name in chart.read_text()
+
+
+BAD_SHAPES = {
+    '[\n{"name": }]': "line 2, column 10: not valid JSON",
+    "{}": "expected a list of workloads",
+    "[3]": "workload 1: expected a JSON object",
+    '[{"name": "a"}]': 'workload 1: "q_heads" is missing',
+    json.dumps([shape("a", [[[1, 8]]], kv_heads=0)]): '"kv_heads" must be a whole number',
+    json.dumps([shape(None, [[[1, 8]]])]): '"name" and "suite" must be text, not null',
+    json.dumps([shape("a", [])]): '"forest" must be a list',
+    json.dumps([shape("a", [[1, 8]])]): "a level is [branch, tokens]",
+    json.dumps([shape("a", [[[1, 8, 4]]])]): "max must be a whole number of 8 or more",
+    json.dumps([shape("a", [[[999, 8]] * 4])]): "more than 100,000 requests",
+}
+
+
+@pytest.mark.parametrize("text", BAD_SHAPES, ids=BAD_SHAPES.values())
+def test_bad_workloads_file_names_the_cause(text, bench):
+    status, message, _ = bench(text)
+    assert status == 2
+    assert BAD_SHAPES[text] in message
+
+
+def test_planning_times_each_call(monkeypatch, capsys):
+    monkeypatch.setattr(planning, "BATCHES", {"a small tree": FORESTS["tree"][0]})
+    assert main(["bench", "--planning"]) == 0
+    out = capsys.readouterr().out
+    assert all(call in out for call in ("a small tree", "tl.plan", "plan.update", "plan.run"))
+
+
+def test_gpu_contestants_are_right(bench, cuda):
+    shapes = [shape(name, forest, qk_dim=128, v_dim=128) for name, forest in FORESTS.items()]
+    status, text, _ = bench(shapes, "--device", cuda)
+    assert status == 0
+    assert "Every timed output matches" in text
+    assert "left out" not in text

@@ -1,0 +1,90 @@
+import subprocess
+import sys
+
+import pytest
+
+import trunkline as tl
+from trunkline import demo
+from trunkline.bench import devices, race
+from trunkline.cli import main
+
+WITHOUT_PYTORCH = """
+import sys
+sys.modules["torch"] = None
+from trunkline.bench import devices, race
+from trunkline.cli import main
+devices.ROTATION_BYTES, race.WARM_UP_SECONDS = 1_000_000, 0
+sys.exit(main())
+"""
+
+BAD_USAGE = {
+    "frobnicate": "invalid choice",
+    "bench no-such-workload": "no workload is named 'no-such-workload'; try codec-seq",
+    "bench --suite tpu": "no suite is named 'tpu'",
+    "bench --dtype int8": "--dtype",
+    "bench --threads 0": "--threads",
+    "bench --threads 99999999999": "--threads",
+    "bench --isa z80": "z80",
+    "bench --device tpu": "cpu, cuda or cuda:N",
+    "bench --device cuda:99": "cuda:99 is not a GPU",
+    "bench --steps 3": "--steps needs --trace",
+    "bench cpu-short --trace t.jsonl": "cannot be combined",
+    "bench --planning --plot p.png": "nothing to plot",
+    "bench --trace t.jsonl --memory 2": "such as 500MB",
+    "bench --trace t.jsonl --heads 32": "32,8,128",
+    "bench --trace t.jsonl --block-tokens 10": "multiple of the page size",
+    "bench --trace t.jsonl": "cannot read t.jsonl: No such file",
+    "bench --workloads .": "cannot read .: Is a directory",
+    "bench --json missing/out.json": "cannot write missing/out.json",
+    "bench --json out.json --plot .": "cannot write .",
+    "bench --plot chart.txt": "end its name in .png",
+    "bench --trace t.jsonl --json t.jsonl": "would be overwritten",
+}
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=True)
+
+
+def test_info_tells_what_is_in_use():
+    out, info = python("-m", "trunkline", "info").stdout, tl.info()
+    assert f"{info.isa} (available: {', '.join(info.isas)})" in out
+    assert "threads" in out
+    assert ("not built" in out) != info.cuda_built
+
+
+def test_no_command_prints_help(capsys):
+    assert main([]) == 0
+    assert "demo" in capsys.readouterr().out
+
+
+def test_demo_needs_no_pytorch():
+    out = python("-c", WITHOUT_PYTORCH, "demo").stdout
+    assert "without sharing" in out
+    assert "Both match fp64" in out
+
+
+def test_demo_fails_on_a_wrong_output(monkeypatch, capsys):
+    run = tl.Plan.run
+    monkeypatch.setattr(tl.Plan, "run", lambda *args, **kwargs: run(*args, **kwargs, scale=0.1))
+    monkeypatch.setattr(demo, "TREE", [[1, 256], [4, 16]])
+    monkeypatch.setattr(devices, "ROTATION_BYTES", 1)
+    monkeypatch.setattr(race, "WARM_UP_SECONDS", 0)
+    assert main(["demo"]) == 1
+    assert "WRONG" in capsys.readouterr().out
+
+
+def test_bench_without_pytorch_says_how_to_get_the_peers():
+    out = python("-c", WITHOUT_PYTORCH, "bench", "cpu-short", "--rounds", "1").stdout
+    assert "floor" in out
+    assert "torch per request" not in out
+    assert "pip install 'trunkline[bench]'" in out
+
+
+@pytest.mark.parametrize("command", BAD_USAGE)
+def test_bad_usage_gets_one_line_and_leaves_no_file(command, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(command.split()) == 2
+    out, err = capsys.readouterr()
+    assert BAD_USAGE[command] in err
+    assert (out, err.count("\n"), list(tmp_path.iterdir())) == ("", 1, [])
