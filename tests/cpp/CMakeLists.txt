@@ -1,0 +1,65 @@
+# Both test programs link the same objects, so these see the library's headers and not the library.
+add_library(test_objects INTERFACE)
+target_include_directories(test_objects INTERFACE . ${PROJECT_SOURCE_DIR}/include)
+target_compile_features(test_objects INTERFACE cxx_std_20)
+
+add_library(test_support OBJECT support/allocations.cpp support/array.cpp support/reference.cpp
+                                support/requests.cpp support/scenario.cpp)
+target_link_libraries(test_support PUBLIC test_objects)
+# Fused multiply-adds would make the plain computation, and so the tolerance, differ by machine.
+target_compile_options(test_support PRIVATE -O2 -ffp-contract=off)
+
+# The time goes into the library and the reference, so these need no optimisation.
+add_library(test_suites OBJECT append_test.cpp attention_test.cpp cases.cpp errors_test.cpp
+                               fixture.cpp merge_test.cpp offsets_test.cpp plan_test.cpp
+                               planner_test.cpp random_case.cpp)
+target_link_libraries(test_suites PUBLIC test_objects GTest::gtest_main)
+target_compile_options(test_suites PUBLIC -O0)
+
+add_executable(native_tests cpu_test.cpp support/native_backends.cpp)
+target_link_libraries(native_tests PRIVATE test_support test_suites trunkline::trunkline)
+
+if(TARGET trunkline_on_model)
+  add_executable(model_tests model_test.cpp support/model_backends.cpp)
+  target_link_libraries(model_tests PRIVATE test_support test_suites trunkline_on_model)
+endif()
+
+# Splits a program into shards that CTest runs side by side. Its tests are too many and too short
+# for a process each.
+function(add_sharded_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "SHARDS;LABEL" "COMMAND;ENVIRONMENT")
+  math(EXPR last "${arg_SHARDS} - 1")
+  foreach(shard RANGE ${last})
+    add_test(NAME ${name}_${shard} COMMAND ${arg_COMMAND} --gtest_brief=1)
+    # Spinning threads would starve the other shards.
+    set(environment GTEST_TOTAL_SHARDS=${arg_SHARDS} GTEST_SHARD_INDEX=${shard}
+                    OMP_WAIT_POLICY=passive ${arg_ENVIRONMENT})
+    set_tests_properties(${name}_${shard} PROPERTIES LABELS ${arg_LABEL} TIMEOUT 1200
+                                                     ENVIRONMENT "${environment}")
+  endforeach()
+endfunction()
+
+# An emulated CPU runs the cases that reach each kernel's edges at the least cost.
+function(add_emulated_test name best_isa)
+  set(selection Cpu.Forcing* Cpu.Finds* Merge.* Append.* */numerics_*overflow* */pages_nan*
+                */pages_empty* */mask_window* */dims_sweep_?0 */rows_1?_* */layout_odd*72)
+  list(JOIN selection : filter)
+  add_sharded_test(${name} SHARDS 1 LABEL emulated ENVIRONMENT TRUNKLINE_TEST_BEST_ISA=${best_isa}
+                   COMMAND ${ARGN} $<TARGET_FILE:native_tests> --gtest_filter=${filter})
+endfunction()
+
+if(CMAKE_CROSSCOMPILING)
+  add_emulated_test(neon neon ${CMAKE_CROSSCOMPILING_EMULATOR})
+  return()
+endif()
+
+add_sharded_test(native SHARDS 4 LABEL native COMMAND native_tests)
+if(TARGET model_tests)
+  add_sharded_test(model SHARDS 4 LABEL model COMMAND model_tests)
+endif()
+
+find_program(QEMU_X86_64 qemu-x86_64)
+if(QEMU_X86_64 AND TARGET trunkline_cpu_avx2)
+  add_emulated_test(without_avx512 avx2 ${QEMU_X86_64} -cpu Haswell,check=off)
+  add_emulated_test(without_avx baseline ${QEMU_X86_64} -cpu Nehalem)
+endif()

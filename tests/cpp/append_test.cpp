@@ -1,0 +1,119 @@
+#include <cmath>
+
+#include "fixture.h"
+
+namespace trunkline::test {
+namespace {
+
+ON_EVERY_BACKEND(Append);
+
+/// Caches of pages of 16 that hold only poison.
+Scenario empty_caches(int pages, Case spec = {}) {
+  spec.requests = {{.length = 1, .pages = {pages - 1}}};
+  return Scenario(spec, Scenario::kTablesOnly);
+}
+
+struct Tokens {
+  Tokens(const Case& spec, DType dtype, const std::vector<double>& where)
+      : k(Array::normal(dtype, {std::ssize(where), spec.heads.kv, spec.dims.qk}, 1, spec.layout)),
+        v(Array::normal(dtype, {std::ssize(where), spec.heads.kv, spec.dims.v}, 2, spec.layout)),
+        slots(Array::of(spec.index_dtype, {std::ssize(where)}, where, spec.layout)) {}
+
+  Array k, v, slots;
+};
+
+void append_to(const Scenario& caches, const Tokens& tokens, Device device) {
+  append(tokens.k.on(device), tokens.v.on(device), caches.k_cache.on(device),
+         caches.v_cache.on(device), tokens.slots.on(device));
+  caches.k_cache.fetch();
+  caches.v_cache.fetch();
+}
+
+/// Whether the caches hold, to the bit, the tokens whose slots exist and poison everywhere else.
+bool hold_only(const Scenario& caches, const Tokens& tokens) {
+  const Scenario expected(caches.spec, Scenario::kTablesOnly);
+  for (const auto& [from, to] :
+       {std::pair{tokens.k, expected.k_cache}, std::pair{tokens.v, expected.v_cache}}) {
+    for (int token = 0; token < from.size(0); ++token) {
+      const auto slot = static_cast<std::int64_t>(tokens.slots.get({token}));
+      if (slot < 0 || slot >= to.size(0) * 16) continue;
+      for (int head = 0; head < from.size(1); ++head) {
+        for (int d = 0; d < from.size(2); ++d) {
+          to.set({slot / 16, slot % 16, head, d}, from.get({token, head, d}));
+        }
+      }
+    }
+  }
+  return caches.k_cache.bytes() == expected.k_cache.bytes() &&
+         caches.v_cache.bytes() == expected.v_cache.bytes();
+}
+
+TEST_P(Append, ChangesOnlyItsSlotsAcrossAPageEdgeInEveryLayout) {
+  for (int layout = 0; layout <= static_cast<int>(Layout::odd_strides); ++layout) {
+    const Scenario caches = empty_caches(8, {.dims = {72, 40}, .layout = Layout(layout)});
+    const Tokens tokens(caches.spec, DType::bfloat16, {7 * 16 + 14, 7 * 16 + 15, 32, 33, 34});
+    append_to(caches, tokens, device());
+    EXPECT_TRUE(hold_only(caches, tokens)) << "layout " << layout;
+  }
+}
+
+TEST_P(Append, SkipsNegativeSlots) {
+  const Scenario caches = empty_caches(2, {.index_dtype = DType::int64});
+  for (const std::vector<double>& slots : {std::vector<double>{}, {-1, 31, -0x1p32, 0}}) {
+    const Tokens tokens(caches.spec, DType::bfloat16, slots);
+    append_to(caches, tokens, device());
+    EXPECT_TRUE(hold_only(caches, tokens));
+  }
+}
+
+TEST_P(Append, RoundsToTheNearestValueOfTheCache) {
+  const double edges[] = {1 + 0x1p-8, 1 + 0x3p-8, 1 + 0x1p-11, 1 + 0x3p-11, 65519, 65520,
+                          -1e30,      0x1p-24,    0x1p-25,     0x3p-25,     -0.0,  INFINITY};
+  for (const Precision to : {kBf16, kFp16, kFp32}) {
+    if (!GetParam().supports(to)) continue;
+    for (const DType from : {DType::float32, DType::bfloat16, DType::float16}) {
+      const Scenario caches = empty_caches(2, {.precision = to});
+      const Tokens tokens(caches.spec, from, {3, 20});
+      for (int d = 0; d < std::ssize(edges); ++d) tokens.k.set({0, 0, d}, edges[d]);
+      append_to(caches, tokens, device());
+      EXPECT_TRUE(hold_only(caches, tokens)) << static_cast<int>(from) << " to " << to.name;
+    }
+  }
+}
+
+TEST_P(Append, NeverWritesPastAFullCache) {
+  const Scenario caches = empty_caches(2);
+  const Tokens two(caches.spec, DType::bfloat16, {31, 32});
+  if (device().is_cpu()) {
+    EXPECT_TRUE(rejects("slots", [&] { append_to(caches, two, device()); }));
+    EXPECT_TRUE(hold_only(caches, Tokens(caches.spec, DType::bfloat16, {})));
+  } else {
+    append_to(caches, two, device());
+    EXPECT_TRUE(hold_only(caches, two));
+  }
+  const Tokens one(caches.spec, DType::bfloat16, {31});
+  append_to(caches, one, device());
+  EXPECT_TRUE(hold_only(caches, one));
+}
+
+TEST_P(Append, RejectsArraysThatDisagree) {
+  const Scenario caches = empty_caches(2);
+  const Tokens valid(caches.spec, DType::bfloat16, {0, 1});
+  const auto with = [&](Array Tokens::*member, const Array& array) {
+    Tokens tokens = valid;
+    tokens.*member = array;
+    return [=] { append_to(caches, tokens, device()); };
+  };
+  EXPECT_TRUE(rejects("k", with(&Tokens::k, valid.k.slice(1, 0, 1))));
+  EXPECT_TRUE(rejects("k", with(&Tokens::k, Array(DType::int32, {2, 2, 128}))));
+  EXPECT_TRUE(rejects("v", with(&Tokens::v, valid.v.slice(0, 0, 1))));
+  EXPECT_TRUE(rejects("v", with(&Tokens::v, valid.v.slice(2, 0, 64))));
+  EXPECT_TRUE(rejects("slots", with(&Tokens::slots, valid.slots.slice(0, 0, 1))));
+  EXPECT_TRUE(rejects("slots", with(&Tokens::slots, Array::of(DType::float32, {2}, {0, 1}))));
+  caches.k_cache.fetch();
+  caches.v_cache.fetch();
+  EXPECT_TRUE(hold_only(caches, Tokens(caches.spec, DType::bfloat16, {})));
+}
+
+}  // namespace
+}  // namespace trunkline::test

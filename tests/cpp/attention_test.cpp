@@ -1,0 +1,60 @@
+// Every case on every back end, against the reference.
+#include "cases.h"
+#include "fixture.h"
+
+namespace trunkline::test {
+namespace {
+
+void check(const Scenario& scenario, const Reference& reference, const Backend& backend) {
+  SCOPED_TRACE(backend.name + ", " + scenario.spec.precision->name);
+  backend.select();
+  Plan plan = scenario.plan(backend.device);
+  EXPECT_EQ(reference.first_fault(scenario.run(plan, backend.device)), "");
+
+  const PlanStats stats = plan.stats();
+  EXPECT_EQ(stats.requests, std::ssize(scenario.spec.requests));
+  EXPECT_EQ(stats.query_tokens, scenario.q.size(0));
+  EXPECT_EQ(stats.kv_bytes_read + stats.kv_bytes_saved, scenario.per_request_kv_bytes);
+  EXPECT_GE(stats.kv_bytes_read, scenario.distinct_kv_bytes);
+  EXPECT_TRUE(stats.shared_nodes > 0 || !scenario.spec.must_share) << plan.describe();
+}
+
+using Attention = testing::TestWithParam<Case>;
+
+TEST_P(Attention, MatchesReference) {
+  Case spec = GetParam();
+  const std::vector precisions = spec.precision
+                                     ? std::vector{*spec.precision}
+                                     : std::vector(kPrecisions.begin(), kPrecisions.end());
+  bool ran = false;
+  for (const Precision precision : precisions) {
+    std::vector able = backends();
+    std::erase_if(able, [&](const Backend& backend) {
+      return !backend.supports(precision) || (spec.large && backend.modelled);
+    });
+    if (able.empty()) continue;
+
+    spec.precision = precision;
+    const Scenario scenario(spec);
+    const Reference reference(scenario);
+    for (const Backend& backend : able) check(scenario, reference, backend);
+    ran = true;
+  }
+  if (!ran) GTEST_SKIP() << "too large for these back ends, or in a precision that they lack";
+}
+
+/// TRUNKLINE_TEST_SEEDS lengthens the search.
+std::vector<Case> random_cases() {
+  const char* setting = std::getenv("TRUNKLINE_TEST_SEEDS");
+  std::vector<Case> cases(setting == nullptr ? 100 : std::stoi(setting));
+  for (unsigned seed = 0; seed < cases.size(); ++seed) cases[seed] = random_case(seed);
+  return cases;
+}
+
+INSTANTIATE_TEST_SUITE_P(Named, Attention, testing::ValuesIn(named_cases()),
+                         testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Random, Attention, testing::ValuesIn(random_cases()),
+                         testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace trunkline::test

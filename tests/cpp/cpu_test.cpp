@@ -1,0 +1,76 @@
+// Threads and the choice of instruction set.
+#include <algorithm>
+#include <cstdlib>
+#include <iostream>
+
+#include "fixture.h"
+
+namespace trunkline::test {
+namespace {
+
+class Cpu : public testing::Test {
+ protected:
+  void SetUp() override {
+    set_isa("");
+    set_num_threads(0);
+  }
+};
+
+TEST_F(Cpu, ForcingAMissingInstructionSetIsAnError) {
+  const Info before = info();
+  for (const char* isa : {"baseline", "avx2", "avx512", "avx512bf16", "neon", "mmx"}) {
+    if (std::ranges::count(before.isas, isa) > 0) continue;
+    EXPECT_TRUE(rejects(isa, [&] { set_isa(isa); }));
+  }
+  EXPECT_EQ(info().isa, before.isa);
+}
+
+TEST_F(Cpu, FindsTheInstructionSetOfTheEmulatedCpu) {
+  const char* expected = std::getenv("TRUNKLINE_TEST_BEST_ISA");
+  if (expected == nullptr) GTEST_SKIP() << "only runs under an emulator name what to expect";
+  EXPECT_EQ(info().isa, expected);
+  EXPECT_EQ(info().isas.front(), expected);
+}
+
+TEST_F(Cpu, APlanOutlivesAChangeOfSettings) {
+  const Scenario scenario({.requests = behind(1024, copies(6, 40)), .dims = {32}});
+  set_num_threads(4);
+  Plan plan = scenario.plan(Device::cpu());
+  const Result before = scenario.run(plan, Device::cpu());
+  set_isa(info().isas.back());
+  set_num_threads(1);
+  EXPECT_TRUE(scenario.run(plan, Device::cpu()).same_bits(before));
+}
+
+TEST_F(Cpu, ATinyJobTakesOneThread) {
+  set_num_threads(16);
+  EXPECT_EQ(Scenario({.requests = lengths({10})}).plan(Device::cpu()).stats().workers, 1);
+}
+
+TEST_F(Cpu, ANegativeThreadCountIsAnError) {
+  EXPECT_TRUE(rejects("threads", [] { set_num_threads(-1); }));
+}
+
+[[noreturn]] void decode_and_exit(int threads, Window window) {
+  const Scenario scenario(
+      {.requests = lengths({20000}), .heads = {28, 4}, .plan = {.window = window}});
+  set_num_threads(threads);
+  const std::string fault = Reference(scenario).first_fault(scenario.run(Device::cpu()));
+  std::cerr << fault;
+  std::_Exit(fault.empty() ? 0 : 1);
+}
+
+using FirstCall = testing::TestWithParam<int>;
+
+TEST_P(FirstCall, HasEnoughScratchForItsThreads) {
+  // This style starts the program afresh, so that no earlier call has sized anything.
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(decode_and_exit(GetParam(), {}), testing::ExitedWithCode(0), "");
+  EXPECT_EXIT(decode_and_exit(GetParam(), {1023, 0}), testing::ExitedWithCode(0), "");
+}
+
+INSTANTIATE_TEST_SUITE_P(, FirstCall, testing::Values(1, 3, 16, 48),
+                         testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace trunkline::test

@@ -1,0 +1,150 @@
+// Bad input to attention: the error names the argument, and nothing is written.
+#include <cmath>
+
+#include "fixture.h"
+
+namespace trunkline::test {
+namespace {
+
+/// A valid call, for a test to spoil.
+struct Call {
+  explicit Call(Device on) : device(on) {}
+
+  void operator()() const { paged_attention(inputs, batch, outputs, plan, run); }
+
+  bool wrote_nothing() const {
+    result.fetch();
+    return result.same_bits(scenario.blank_result());
+  }
+
+  void set(const Array& table, const Index& index, double value) {
+    table.set(index, value);
+    batch = scenario.batch(device);
+  }
+
+  Device device;
+  Scenario scenario{{.requests = {{.length = 32, .queries = 2, .pages = {1, 2}},
+                                  {.length = 20, .queries = 3, .pages = {3, 4}}},
+                     .heads = {28, 4},
+                     .index_dtype = DType::int64}};
+  Result result = scenario.blank_result();
+  Inputs inputs = scenario.inputs(device);
+  Batch batch = scenario.batch(device);
+  Outputs outputs = result.on(device);
+  PlanOptions plan;
+  RunOptions run;
+};
+
+struct Mistake {
+  const char* what;
+  const char* argument;
+  void (*make)(Call&);
+};
+
+constexpr double kWrapsToOne = 0x1p32 + 1;
+
+// clang-format off
+constexpr Mistake kBadValues[] = {
+    {"longer than its row", "seq_lens", [](Call& c) { c.set(c.scenario.seq_lens, {0}, 33); }},
+    {"negative", "seq_lens", [](Call& c) { c.set(c.scenario.seq_lens, {1}, -1); }},
+    {"past 32 bits", "seq_lens", [](Call& c) { c.set(c.scenario.seq_lens, {1}, kWrapsToOne); }},
+    {"more than the table has rows", "seq_lens", [](Call& c) { c.batch.block_table.shape[0] = 1; }},
+    {"wrong rank", "seq_lens", [](Call& c) { c.batch.seq_lens.rank = 2; }},
+    {"the page count", "block_table", [](Call& c) { c.set(c.scenario.block_table, {1, 1}, 5); }},
+    {"negative", "block_table", [](Call& c) { c.set(c.scenario.block_table, {0, 0}, -1); }},
+    {"past 32 bits", "block_table",
+     [](Call& c) { c.set(c.scenario.block_table, {0, 1}, kWrapsToOne); }},
+    {"wrong rank", "block_table", [](Call& c) { c.batch.block_table.rank = 1; }},
+    {"falling", "cu_seqlens_q", [](Call& c) { c.set(c.scenario.cu_seqlens_q, {1}, 6); }},
+    {"not from 0", "cu_seqlens_q", [](Call& c) { c.set(c.scenario.cu_seqlens_q, {0}, 1); }},
+    {"past q", "cu_seqlens_q", [](Call& c) { c.set(c.scenario.cu_seqlens_q, {2}, 6); }},
+    {"too short", "cu_seqlens_q", [](Call& c) { c.batch.cu_seqlens_q->shape[0] = 2; }},
+    {"more tokens than requests", "q", [](Call& c) { c.batch.cu_seqlens_q.reset(); }},
+    {"wrong rank", "q", [](Call& c) { c.inputs.q.rank = 2; }},
+    {"null", "q", [](Call& c) { c.inputs.q.data = nullptr; }},
+    {"30 heads on 4", "q", [](Call& c) { c.inputs.q.shape[1] = c.outputs.out.shape[1] = 30; }},
+    {"dim unlike K's", "q", [](Call& c) { c.inputs.q.shape[2] = 64; }},
+    {"dim of 100", "k_cache",
+     [](Call& c) { c.inputs.q.shape[2] = c.inputs.k_cache.shape[3] = 100; }},
+    {"dim of 264", "k_cache",
+     [](Call& c) { c.inputs.q.shape[2] = c.inputs.k_cache.shape[3] = 264; }},
+    {"strided rows", "q", [](Call& c) { c.inputs.q.strides[2] = 2; }},
+    {"on another device", "q", [](Call& c) { c.inputs.q.device = Device::cuda(1); }},
+    {"no heads", "k_cache",
+     [](Call& c) { c.inputs.k_cache.shape[2] = c.inputs.v_cache.shape[2] = 0; }},
+    {"pages of 0", "k_cache",
+     [](Call& c) { c.inputs.k_cache.shape[1] = c.inputs.v_cache.shape[1] = 0; }},
+    {"fewer pages than K", "v_cache", [](Call& c) { c.inputs.v_cache.shape[0] = 4; }},
+    {"fewer heads than K", "v_cache", [](Call& c) { c.inputs.v_cache.shape[2] = 2; }},
+    {"dim of 12", "v_cache", [](Call& c) { c.inputs.v_cache.shape[3] = 12; }},
+    {"transposed", "v_cache",
+     [](Call& c) { std::swap(c.inputs.v_cache.strides[1], c.inputs.v_cache.strides[3]); }},
+    {"too few tokens", "out", [](Call& c) { c.outputs.out.shape[0] = 4; }},
+    {"strided rows", "out", [](Call& c) { c.outputs.out.strides[2] = 2; }},
+    {"on another device", "out", [](Call& c) { c.outputs.out.device = Device::cuda(1); }},
+    {"expanded", "out", [](Call& c) { c.outputs.out.strides[0] = 0; }},
+    {"too few heads", "lse", [](Call& c) { c.outputs.lse->shape[1] = 4; }},
+    {"below -1", "window", [](Call& c) { c.plan.window.left = -2; }},
+    {"negative", "num_splits", [](Call& c) { c.plan.num_splits = -1; }},
+    {"NaN", "scale", [](Call& c) { c.run.scale = NAN; }},
+};
+
+constexpr Mistake kBadTypes[] = {
+    {"integer", "q", [](Call& c) { c.inputs.q.dtype = DType::int32; }},
+    {"fp16 over bf16", "q", [](Call& c) { c.inputs.q.dtype = DType::float16; }},
+    {"unlike K's", "v_cache", [](Call& c) { c.inputs.v_cache.dtype = DType::float16; }},
+    {"floating", "block_table", [](Call& c) { c.batch.block_table.dtype = DType::float32; }},
+    {"floating", "seq_lens", [](Call& c) { c.batch.seq_lens.dtype = DType::float32; }},
+    {"floating", "cu_seqlens_q", [](Call& c) { c.batch.cu_seqlens_q->dtype = DType::float32; }},
+    {"unlike q's", "out", [](Call& c) { c.outputs.out.dtype = DType::float16; }},
+    {"16-bit", "lse", [](Call& c) { c.outputs.lse->dtype = DType::bfloat16; }},
+};
+// clang-format on
+
+Call expect_rejected(const Mistake& mistake, Device device) {
+  SCOPED_TRACE(std::string(mistake.argument) + ": " + mistake.what);
+  Call call(device);
+  mistake.make(call);
+  EXPECT_TRUE(rejects(mistake.argument, call));
+  EXPECT_TRUE(call.wrote_nothing());
+  return call;
+}
+
+ON_EVERY_BACKEND(Errors);
+
+TEST_P(Errors, BadValuesAreNamedAndLeaveTheProcessUsable) {
+  for (const Mistake& mistake : kBadValues) expect_rejected(mistake, device());
+
+  const Call valid(device());
+  valid();
+  valid.result.fetch();
+  EXPECT_TRUE(matches_reference(valid.scenario, valid.result));
+}
+
+TEST_P(Errors, BadDtypesAreTypeErrors) {
+  for (const Mistake& mistake : kBadTypes) {
+    const Call call = expect_rejected(mistake, device());
+    EXPECT_THROW(call(), TypeError) << mistake.argument << ": " << mistake.what;
+  }
+}
+
+TEST_P(Errors, RunRejectsInputsUnlikeThePlanned) {
+  // Each is consistent in itself, and would take the plan's items out of bounds.
+  const Case planned{.requests = copies(4, 40)};
+  const std::pair<const char*, Case> others[] = {
+      {"q", {.requests = copies(4, 40) + lengths({0})}},
+      {"q", {.requests = copies(4, 40), .heads = {4, 2}}},
+      {"q", {.requests = copies(4, 40), .precision = kFp16}},
+      {"k_cache", {.requests = copies(4, 16)}},
+      {"k_cache", {.requests = copies(4, 20), .page_size = 8}},
+      {"v_cache", {.requests = copies(4, 40), .dims = {128, 256}}},
+  };
+  Plan plan = Scenario(planned).plan(device());
+  for (const auto& [argument, spec] : others) {
+    const Scenario other(spec);
+    EXPECT_TRUE(rejects(argument, [&] { other.run(plan, device()); }));
+  }
+}
+
+}  // namespace
+}  // namespace trunkline::test

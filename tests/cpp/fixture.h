@@ -1,0 +1,36 @@
+// What the test files have in common.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <stdexcept>
+#include <string>
+
+#include "support/backend.h"
+#include "support/reference.h"
+
+namespace trunkline::test {
+
+/// Runs a test once for each back end.
+class OnBackend : public testing::TestWithParam<Backend> {
+ protected:
+  void SetUp() override { GetParam().select(); }
+  static Device device() { return GetParam().device; }
+};
+
+// GoogleTest names a test by printing its parameter.
+void PrintTo(const Backend& backend, std::ostream* out);
+void PrintTo(const Case& spec, std::ostream* out);
+
+#define ON_EVERY_BACKEND(Suite)                                    \
+  using Suite = OnBackend;                                         \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(backends()), \
+                           testing::PrintToStringParamName())
+
+testing::AssertionResult matches_reference(const Scenario& scenario, const Result& result);
+
+/// Whether `call` throws std::invalid_argument with `argument` as a word of its message.
+testing::AssertionResult rejects(const std::string& argument, const std::function<void()>& call);
+
+}  // namespace trunkline::test

@@ -1,0 +1,93 @@
+// What the planner decides, as its stats show it.
+#include "fixture.h"
+
+namespace trunkline::test {
+namespace {
+
+ON_EVERY_BACKEND(Planner);
+
+/// Plans without filling the caches, whose values the planner must not read.
+PlanStats stats_of(Case spec, Device device) {
+  return Scenario(std::move(spec), Scenario::kTablesOnly).plan(device).stats();
+}
+
+TEST_P(Planner, ReadsEachByteOfAShuffledDeepForestOnce) {
+  for (const int page_size : {1, 16, 256}) {
+    SCOPED_TRACE(page_size);
+    const Requests forest = tree(2, {1024, 512, 768, 512, 512, 9}) + tree(3, {512, 1024, 100}) +
+                            comb(4, 512, 30) + lengths({0, 700});
+    const Scenario scenario(
+        {.requests = shuffled(forest, page_size), .heads = {4, 1}, .page_size = page_size},
+        Scenario::kTablesOnly);
+    const PlanStats stats = scenario.plan(device()).stats();
+    EXPECT_EQ(stats.kv_bytes_read, scenario.distinct_kv_bytes);
+    EXPECT_EQ(stats.shared_nodes, 31 + 4 + 4);
+    EXPECT_EQ(stats.declined_nodes, 0);
+  }
+}
+
+TEST_P(Planner, SharesMostOfADeepComb) {
+  const Scenario scenario({.requests = shuffled(comb(100, 256, 5)), .heads = {4, 1}},
+                          Scenario::kTablesOnly);
+  EXPECT_LT(scenario.plan(device()).stats().kv_bytes_read, scenario.per_request_kv_bytes / 5);
+}
+
+TEST_P(Planner, SharesATrunkWhoseStartTheWindowHasEvicted) {
+  const Scenario scenario({.requests = behind(4096, copies(8, 16)), .plan = {.window = {2047, 0}}},
+                          Scenario::kTablesOnly);
+  EXPECT_EQ(scenario.plan(device()).stats().kv_bytes_read, scenario.distinct_kv_bytes);
+}
+
+TEST_P(Planner, SharesALongTrunkOfOneKvHead) {
+  const PlanStats stats =
+      stats_of({.requests = behind(4000, copies(8, 1)), .heads = {8, 1}}, device());
+  EXPECT_EQ(stats.kv_bytes_saved, 7 * 4000 * 2 * 128 * 2);
+}
+
+TEST_P(Planner, DeclinesACommonRangeTooShortToPay) {
+  const PlanStats stats =
+      stats_of({.requests = behind(2, copies(8, 500)), .heads = {8, 1}, .page_size = 1}, device());
+  EXPECT_EQ(stats.shared_nodes, 0);
+  EXPECT_EQ(stats.declined_nodes, 1);
+  EXPECT_EQ(stats.kv_bytes_saved, 0);
+}
+
+TEST_P(Planner, SchedulesStrangersAsWithSharingOff) {
+  const Requests requests = shuffled(copies(20, 500) + lengths({0, 1, 17, 4000}));
+  const PlanStats on = stats_of({.requests = requests}, device());
+  const PlanStats off = stats_of({.requests = requests, .plan = {.share = false}}, device());
+  EXPECT_EQ(on.shared_nodes + on.declined_nodes, 0);
+  EXPECT_EQ(on.kv_bytes_read, off.kv_bytes_read);
+  EXPECT_EQ(on.work_items, off.work_items);
+  EXPECT_EQ(on.workers, off.workers);
+  EXPECT_EQ(on.workspace_bytes, off.workspace_bytes);
+}
+
+TEST_P(Planner, SharesNothingWhenToldNotTo) {
+  const PlanStats stats =
+      stats_of({.requests = behind(1024, copies(8, 1)), .plan = {.share = false}}, device());
+  EXPECT_EQ(stats.shared_nodes, 0);
+  EXPECT_EQ(stats.kv_bytes_saved, 0);
+}
+
+TEST_P(Planner, CutsARangeIntoTheSplitsAskedFor) {
+  const auto with_splits = [](int count) {
+    return stats_of({.requests = lengths({8192}), .heads = {4, 1}, .plan = {.num_splits = count}},
+                    device());
+  };
+  EXPECT_EQ(with_splits(1).work_items, 1);
+  EXPECT_EQ(with_splits(1).workspace_bytes, 0);
+  EXPECT_EQ(with_splits(8).work_items, 8);
+}
+
+TEST_P(Planner, DescribesTheForest) {
+  const Scenario scenario({.requests = behind(1232, copies(7, 3))}, Scenario::kTablesOnly);
+  const Plan plan = scenario.plan(device());
+  const std::string text = plan.describe();
+  EXPECT_NE(text.find("7 requests"), std::string::npos) << text;
+  EXPECT_NE(text.find("1232"), std::string::npos) << text;
+  EXPECT_EQ(plan.stats().kernel, device().is_cpu() ? info().isa : "sm90");
+}
+
+}  // namespace
+}  // namespace trunkline::test

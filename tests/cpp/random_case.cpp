@@ -1,0 +1,74 @@
+#include <algorithm>
+#include <initializer_list>
+#include <random>
+
+#include "cases.h"
+
+namespace trunkline::test {
+namespace {
+
+class Dice {
+ public:
+  explicit Dice(unsigned seed) : random_(seed) {}
+
+  int between(int low, int high) { return std::uniform_int_distribution(low, high)(random_); }
+  bool one_in(int odds) { return between(1, odds) == 1; }
+
+  template <class T>
+  T among(std::initializer_list<T> choices) {
+    return choices.begin()[between(0, static_cast<int>(choices.size()) - 1)];
+  }
+
+ private:
+  std::mt19937 random_;
+};
+
+Requests random_forest(Dice& dice, int depth) {
+  Requests forest;
+  for (int count = dice.between(1, 3); count > 0; --count) {
+    if (depth == 0 || dice.one_in(3)) {
+      forest = forest + lengths({dice.between(0, dice.among({3, 90}))});
+    } else {
+      const int tokens = dice.between(1, dice.among({20, 200}));
+      forest = forest + behind(tokens, random_forest(dice, depth - 1));
+    }
+  }
+  return forest;
+}
+
+}  // namespace
+
+Case random_case(unsigned seed) {
+  constexpr int kTrunkTokens = 512;  // long enough that any cost model shares it
+  Dice dice(seed);
+  Case spec{.name = std::to_string(seed), .seed = seed};
+
+  const Requests on_trunk = random_forest(dice, dice.between(0, 4)) + lengths({1, 30, -40});
+  const int trunk_tokens = kTrunkTokens + dice.between(0, 60);
+  const Requests others = random_forest(dice, dice.between(0, 2));
+  spec.requests = shuffled(behind(trunk_tokens, on_trunk) + others, seed);
+  const int most_queries = dice.among({1, 1, 4, 12});
+  for (Request& request : spec.requests) request.queries = dice.between(1, most_queries);
+  if (dice.one_in(4)) spec.requests.push_back({.length = 9, .queries = 0});
+
+  spec.heads.kv = dice.among({1, 1, 2, 3, 4, 5});
+  spec.heads.q = spec.heads.kv * dice.among({1, 1, 2, 3, 4, 7});
+  spec.dims.qk = 8 * dice.between(1, dice.among({8, 8, 32}));
+  spec.dims.v = dice.one_in(3) ? 8 * dice.between(1, 32) : spec.dims.qk;
+  spec.page_size = dice.among({1, 2, 3, 8, 16, 16, 48, 64, 100, 256, 512});
+
+  spec.plan.causal = !dice.one_in(4);
+  if (dice.one_in(3)) spec.plan.window = {dice.between(0, 700), dice.between(-1, 5)};
+  spec.plan.num_splits = dice.among({0, 0, 0, 1, 2, 7});
+  if (dice.one_in(4)) spec.run.scale = dice.between(1, 30) / 100.0;
+
+  spec.precision = kPrecisions.at(dice.among({0, 0, 0, 1, 1, 1, 2, 3, 4}));
+  spec.fp32_out = dice.one_in(4);
+  spec.layout = static_cast<Layout>(dice.between(0, static_cast<int>(Layout::odd_strides)));
+  spec.index_dtype = dice.among({DType::int32, DType::int64});
+  spec.tables_on_host = dice.one_in(3);
+  spec.must_share = spec.plan.window.left < 0 || spec.plan.window.left >= kTrunkTokens;
+  return spec;
+}
+
+}  // namespace trunkline::test

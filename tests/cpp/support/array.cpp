@@ -1,0 +1,161 @@
+#include "support/array.h"
+
+#include <algorithm>
+#include <cstring>
+#include <random>
+#include <utility>
+
+#include "support/number.h"
+#include "trunkline/runtime.h"
+
+namespace trunkline::test {
+namespace {
+
+template <class T>
+T load(const std::uint8_t* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+void store(std::uint8_t* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+}  // namespace
+
+struct Array::Storage {
+  Bytes host;
+  Device device;
+  std::shared_ptr<void> mirror;
+};
+
+Array::Array(DType dtype, const Shape& shape, Layout layout)
+    : storage_(std::make_shared<Storage>()) {
+  view_.dtype = dtype;
+  view_.rank = static_cast<int>(shape.size());
+  const int last = view_.rank - 1;
+
+  const bool swapped = layout == Layout::head_major && last >= 2;
+  const int row_gap = layout == Layout::gapped ? 8 : layout == Layout::odd_strides ? 1 : 0;
+  std::int64_t elements = 1;
+  for (int place = last; place >= 0; --place) {
+    const bool trades = swapped && (place == last - 1 || place == last - 2);
+    const int axis = trades ? 2 * last - 3 - place : place;
+    if (layout == Layout::gapped && axis == 0) elements *= 2;
+    view_.shape[axis] = shape[axis];
+    view_.strides[axis] = elements;
+    elements *= shape[axis] + (axis == last ? row_gap : 0);
+  }
+  if (layout == Layout::shifted) ++elements;
+  if (layout == Layout::shifted || layout == Layout::odd_strides) first_element_ = 1;
+  storage_->host.assign(elements * size_of(dtype), kPoison);
+
+  if (layout != Layout::reversed || elements == 0) return;
+  for (int axis = 0; axis < last; ++axis) *this = slice(axis, shape[axis] - 1, shape[axis], -1);
+}
+
+template <class Visit>
+void Array::for_each_index(Visit visit) const {
+  const auto end = [&](int axis) { return axis < view_.rank ? size(axis) : 1; };
+  Index at{};
+  for (at[0] = 0; at[0] < end(0); ++at[0]) {
+    for (at[1] = 0; at[1] < end(1); ++at[1]) {
+      for (at[2] = 0; at[2] < end(2); ++at[2]) {
+        for (at[3] = 0; at[3] < end(3); ++at[3]) visit(at);
+      }
+    }
+  }
+}
+
+Array Array::of(DType dtype, const Shape& shape, const std::vector<double>& values, Layout layout) {
+  Array array(dtype, shape, layout);
+  std::size_t next = 0;
+  array.for_each_index([&](const Index& at) { array.set(at, values.at(next++)); });
+  return array;
+}
+
+Array Array::normal(DType dtype, const Shape& shape, unsigned seed, Layout layout) {
+  Array array(dtype, shape, layout);
+  std::mt19937 random(seed);
+  std::normal_distribution<float> normal;
+  array.for_each_index([&](const Index& at) { array.set(at, normal(random)); });
+  return array;
+}
+
+Array Array::slice(int axis, std::int64_t first, std::int64_t count, std::int64_t step) const {
+  Array part = *this;
+  part.first_element_ += first * view_.strides[axis];
+  part.view_.shape[axis] = count;
+  part.view_.strides[axis] *= step;
+  return part;
+}
+
+Array Array::transposed(int axis, int other) const {
+  Array array = *this;
+  std::swap(array.view_.shape[axis], array.view_.shape[other]);
+  std::swap(array.view_.strides[axis], array.view_.strides[other]);
+  return array;
+}
+
+std::int64_t Array::byte_offset(const Index& index) const {
+  std::int64_t element = first_element_;
+  for (int axis = 0; axis < View::kMaxRank; ++axis) element += index[axis] * view_.strides[axis];
+  return element * size_of(dtype());
+}
+
+double Array::get(const Index& index) const {
+  const std::uint8_t* from = &storage_->host[byte_offset(index)];
+  if (dtype() == DType::float32) return load<float>(from);
+  if (dtype() == DType::int32) return load<std::int32_t>(from);
+  if (dtype() == DType::int64) return static_cast<double>(load<std::int64_t>(from));
+  return from_bits(dtype(), load<std::uint16_t>(from));
+}
+
+void Array::set(const Index& index, double value) const {
+  std::uint8_t* to = &storage_->host[byte_offset(index)];
+  if (dtype() == DType::float32) return store(to, static_cast<float>(value));
+  if (dtype() == DType::int32) return store(to, static_cast<std::int32_t>(value));
+  if (dtype() == DType::int64) return store(to, static_cast<std::int64_t>(value));
+  store(to, to_bits(dtype(), static_cast<float>(value)));
+}
+
+std::vector<float> Array::values() const {
+  std::vector<float> values;
+  for_each_index([&](const Index& at) { values.push_back(static_cast<float>(get(at))); });
+  return values;
+}
+
+const Bytes& Array::bytes() const { return storage_->host; }
+
+bool Array::gaps_hold_poison() const {
+  Bytes gaps = bytes();
+  for_each_index(
+      [&](const Index& at) { std::fill_n(&gaps[byte_offset(at)], size_of(dtype()), kPoison); });
+  return gaps == Bytes(gaps.size(), kPoison);
+}
+
+MutableView Array::on(Device device) const {
+  Storage& storage = *storage_;
+  MutableView view = view_;
+  view.device = storage.device = device;
+  if (storage.host.empty()) return view;
+
+  std::uint8_t* base = storage.host.data();
+  if (!device.is_cpu()) {
+    if (!storage.mirror) storage.mirror = allocate(device, storage.host.size());
+    copy(device, storage.mirror.get(), base, storage.host.size());
+    base = static_cast<std::uint8_t*>(storage.mirror.get());
+  }
+  view.data = base + byte_offset({});
+  return view;
+}
+
+void Array::fetch() const {
+  Storage& storage = *storage_;
+  if (storage.device.is_cpu() || storage.host.empty()) return;
+  copy(storage.device, storage.host.data(), storage.mirror.get(), storage.host.size());
+}
+
+}  // namespace trunkline::test

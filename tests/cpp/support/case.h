@@ -1,0 +1,74 @@
+// The description of one test input. The defaults are a common decode step.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "support/array.h"
+#include "support/requests.h"
+#include "trunkline/trunkline.h"
+
+namespace trunkline::test {
+
+struct Precision {
+  const char* name;
+  DType q;
+  DType cache;
+};
+
+constexpr Precision kBf16{"bf16", DType::bfloat16, DType::bfloat16};
+constexpr Precision kFp16{"fp16", DType::float16, DType::float16};
+constexpr Precision kFp32{"fp32", DType::float32, DType::float32};
+inline constexpr std::array kPrecisions{
+    kBf16, kFp16, kFp32, Precision{"fp32 over bf16", DType::float32, DType::bfloat16},
+    Precision{"fp32 over fp16", DType::float32, DType::float16}};
+
+struct Heads {
+  int q = 8;
+  int kv = 2;
+};
+
+struct Dims {
+  int qk = 128;
+  int v = qk;
+};
+
+/// A number for each token and head.
+using Formula = std::function<double(int token, int head)>;
+
+/// The elements of the inputs: the same along a row, or standard normal where absent.
+/// For K and V, a formula's token is the position in the sequence.
+struct Data {
+  Formula q{};
+  Formula k{};
+  Formula v{};
+};
+
+struct Case {
+  std::string name{};
+  Requests requests{};
+  Heads heads{};
+  Dims dims{};
+  int page_size = 16;
+  PlanOptions plan{};
+  RunOptions run{};
+
+  std::optional<Precision> precision{};  ///< absent: each in turn
+  bool fp32_out = false;
+  Layout layout = Layout::token_major;
+  std::optional<Layout> v_layout{};  ///< absent: `layout`
+  DType index_dtype = DType::int32;
+  bool tables_on_host = false;
+  std::optional<int> unused_page_id{};  ///< absent: a mix of invalid and stale ones
+  Data data{};
+  unsigned seed = 0;
+
+  Formula out{};  ///< the result worked out by hand, to hold within output rounding
+  Formula lse{};
+  bool must_share = false;  ///< the case is pointless unless the planner shares something
+  bool large = false;       ///< too slow for the CUDA model
+};
+
+}  // namespace trunkline::test

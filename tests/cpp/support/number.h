@@ -1,0 +1,44 @@
+// The floating formats in plain integer arithmetic, independent of the library's conversions.
+#pragma once
+
+#include <bit>
+#include <cmath>
+#include <cstdint>
+
+#include "trunkline/view.h"
+
+namespace trunkline::test {
+
+/// Rounds to nearest, ties to even.
+inline std::uint16_t to_bits(DType dtype, float value) {
+  const auto drop = [](std::uint32_t bits, int count) {
+    return (bits + (1U << (count - 1)) - 1 + ((bits >> count) & 1)) >> count;
+  };
+  if (std::isnan(value)) return 0xFFFF;
+  if (dtype == DType::bfloat16) return drop(std::bit_cast<std::uint32_t>(value), 16);
+
+  const std::uint32_t sign = std::signbit(value) ? 0x8000 : 0;
+  const float size = std::abs(value);
+  if (size >= 0x1p16F) return sign | 0x7C00;
+  if (size < 0x1p-14F) return sign | std::lrint(size * 0x1p24F);
+  return sign | drop(std::bit_cast<std::uint32_t>(size * 0x1p-112F), 13);
+}
+
+inline float from_bits(DType dtype, std::uint32_t bits) {
+  if (dtype == DType::bfloat16) return std::bit_cast<float>(bits << 16);
+  const std::uint32_t widened = (bits & 0x8000) << 16 | (bits & 0x7FFF) << 13;
+  if ((bits & 0x7C00) == 0x7C00) return std::bit_cast<float>(widened | 0x7F800000);
+  return std::bit_cast<float>(widened) * 0x1p112F;
+}
+
+inline float round_to(DType dtype, float value) {
+  return dtype == DType::float32 ? value : from_bits(dtype, to_bits(dtype, value));
+}
+
+/// The largest relative error of one rounding.
+constexpr double unit_roundoff(DType dtype) {
+  if (dtype == DType::bfloat16) return 0x1p-8;
+  return dtype == DType::float16 ? 0x1p-11 : 0x1p-24;
+}
+
+}  // namespace trunkline::test

@@ -1,0 +1,31 @@
+// Attention by its definition in fp64, and the accuracy rule.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "support/scenario.h"
+
+namespace trunkline::test {
+
+/// The rule: for each query token, the largest error is at most twice that of a plain computation
+/// in q's precision, plus a floor of one rounding of the token's largest output. It is per token so
+/// that the large outputs of a short request cannot hide the errors of a long one.
+///
+/// Where the case states its result, that replaces the computed one and only the floor is allowed.
+class Reference {
+ public:
+  explicit Reference(const Scenario& scenario);
+
+  /// The first way in which `result` breaks the rule; empty if there is none.
+  std::string first_fault(const Result& result) const;
+
+ private:
+  std::int64_t heads_;
+  std::int64_t v_dim_;
+  std::vector<double> out_;            ///< [tokens, heads, v_dim]
+  std::vector<double> lse_;            ///< [tokens, heads]
+  std::vector<double> out_tolerance_;  ///< [tokens]
+};
+
+}  // namespace trunkline::test

@@ -1,0 +1,60 @@
+#include "support/requests.h"
+
+#include <algorithm>
+#include <random>
+
+namespace trunkline::test {
+
+Requests lengths(const std::vector<int>& tokens) {
+  Requests requests;
+  for (const int length : tokens) requests.push_back({.length = length});
+  return requests;
+}
+
+Requests copies(int count, int tokens) { return lengths(std::vector<int>(count, tokens)); }
+
+Requests behind(int tokens, Requests requests) {
+  static int last_id = 0;
+  const Request::Node node{++last_id, tokens};
+  for (Request& request : requests) {
+    request.length += tokens;
+    request.path.insert(request.path.begin(), node);
+  }
+  return requests;
+}
+
+Requests operator+(Requests left, const Requests& right) {
+  left.insert(left.end(), right.begin(), right.end());
+  return left;
+}
+
+Requests tree(int fanout, const std::vector<int>& level_tokens) {
+  if (level_tokens.size() == 1) return lengths(level_tokens);
+  Requests children;
+  for (int child = 0; child < fanout; ++child) {
+    children = children + tree(fanout, {level_tokens.begin() + 1, level_tokens.end()});
+  }
+  return behind(level_tokens.front(), children);
+}
+
+Requests comb(int depth, int node_tokens, int private_tokens) {
+  Requests requests = lengths({private_tokens});
+  for (int level = 0; level < depth; ++level) {
+    requests = behind(node_tokens, requests + lengths({private_tokens}));
+  }
+  return requests;
+}
+
+Requests with_queries(const std::vector<int>& queries, Requests requests) {
+  for (std::size_t i = 0; i < requests.size(); ++i) {
+    requests[i].queries = queries[i % queries.size()];
+  }
+  return requests;
+}
+
+Requests shuffled(Requests requests, unsigned seed) {
+  std::shuffle(requests.begin(), requests.end(), std::mt19937(seed));
+  return requests;
+}
+
+}  // namespace trunkline::test

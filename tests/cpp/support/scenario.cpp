@@ -1,0 +1,221 @@
+#include "support/scenario.h"
+
+#include <algorithm>
+#include <limits>
+#include <map>
+#include <numeric>
+#include <random>
+#include <utility>
+
+namespace trunkline::test {
+namespace {
+
+/// What any query of the request sees.
+Range live(const Request& request, const PlanOptions& mask) {
+  if (request.queries == 0) return {};
+  return {visible(request, 0, mask).begin, visible(request, request.queries - 1, mask).end};
+}
+
+int node_at(const Request& request, int position, int private_node) {
+  for (const Request::Node& node : request.path) {
+    position -= node.tokens;
+    if (position < 0) return node.id;
+  }
+  return private_node;
+}
+
+/// A page belongs to the node of its last token: one that a fork cuts in two is not shared.
+void assign_pages(Case& spec, std::mt19937& random) {
+  std::map<std::pair<int, int>, int> page_of_node_and_start;
+  std::vector<Request*> derived;
+  for (Request& request : spec.requests) {
+    if (!request.pages.empty()) continue;
+    derived.push_back(&request);
+    for (int start = 0; start < request.length; start += spec.page_size) {
+      const int last = std::min(start + spec.page_size, request.length) - 1;
+      const int node = node_at(request, last, -static_cast<int>(derived.size()));
+      const int next = static_cast<int>(page_of_node_and_start.size());
+      request.pages.push_back(
+          page_of_node_and_start.try_emplace({node, start}, next).first->second);
+    }
+  }
+  std::vector<int> ids(page_of_node_and_start.size());
+  std::iota(ids.begin(), ids.end(), 1);
+  std::shuffle(ids.begin(), ids.end(), random);
+  for (Request* request : derived) {
+    for (int& page : request->pages) page = ids[page];
+  }
+}
+
+void make_tables(Scenario& scenario) {
+  const Case& spec = scenario.spec;
+  const int batch = static_cast<int>(spec.requests.size());
+  int width = 0;
+  for (const Request& request : spec.requests) {
+    width = std::max(width, static_cast<int>(request.pages.size()));
+  }
+  const Array table = spec.layout == Layout::head_major
+                          ? Array(spec.index_dtype, {width, batch}).transposed(0, 1)
+                          : Array(spec.index_dtype, {batch, width}, spec.layout);
+  std::vector<double> seq_lens;
+  std::vector<double> offsets{0};
+  for (int row = 0; row < batch; ++row) {
+    const Request& request = spec.requests[row];
+    seq_lens.push_back(request.length);
+    offsets.push_back(offsets.back() + request.queries);
+
+    const auto [begin, end] = live(request, spec.plan);
+    for (int column = 0; column < width; ++column) {
+      const int start = column * spec.page_size;
+      const bool used = std::max(begin, start) < std::min(end, start + spec.page_size);
+      // A copy of the row above looks like sharing to a planner that reads too far.
+      const int stale = row == 0 ? 0 : static_cast<int>(table.get({row - 1, column}));
+      const std::array wild{stale, -1, stale, std::numeric_limits<int>::max(), 0};
+      const int unused = spec.unused_page_id.value_or(wild[row % wild.size()]);
+      table.set({row, column}, used ? request.pages[column] : unused);
+    }
+  }
+  scenario.block_table = table;
+  scenario.seq_lens = Array::of(spec.index_dtype, {batch}, seq_lens, spec.layout);
+  scenario.cu_seqlens_q = Array::of(spec.index_dtype, {batch + 1}, offsets, spec.layout);
+}
+
+void allocate_inputs(Scenario& scenario, Precision precision) {
+  const Case& spec = scenario.spec;
+  const auto [heads, kv_heads] = spec.heads;
+  const auto [qk_dim, v_dim] = spec.dims;
+  const std::int64_t page_size = spec.page_size;
+  int tokens = 0;
+  int pages = 1;
+  for (const Request& request : spec.requests) {
+    tokens += request.queries;
+    for (const int page : request.pages) pages = std::max(pages, page + 1);
+  }
+
+  const int packed_heads = spec.layout == Layout::interleaved ? heads + 2 * kv_heads : heads;
+  scenario.q = Array(precision.q, {tokens, packed_heads, qk_dim}, spec.layout).slice(1, 0, heads);
+  if (spec.layout == Layout::interleaved) {
+    const Array pool(precision.cache, {pages, 2 * page_size, kv_heads, std::max(qk_dim, v_dim)});
+    scenario.k_cache = pool.slice(1, 0, page_size).slice(3, 0, qk_dim);
+    scenario.v_cache = pool.slice(1, page_size, page_size).slice(3, 0, v_dim);
+  } else if (spec.layout == Layout::fused) {
+    const Array pool(precision.cache, {pages, page_size, kv_heads, qk_dim + v_dim});
+    scenario.k_cache = pool.slice(3, 0, qk_dim);
+    scenario.v_cache = pool.slice(3, qk_dim, v_dim);
+  } else {
+    scenario.k_cache = Array(precision.cache, {pages, page_size, kv_heads, qk_dim}, spec.layout);
+    scenario.v_cache = Array(precision.cache, {pages, page_size, kv_heads, v_dim},
+                             spec.v_layout.value_or(spec.layout));
+  }
+}
+
+struct Slot {
+  int page;
+  int position;
+};
+
+/// Each slot that some query sees, once. Also counts their bytes.
+std::vector<Slot> find_live_slots(Scenario& scenario) {
+  const Case& spec = scenario.spec;
+  const std::int64_t slot_bytes =
+      std::int64_t{spec.heads.kv} * (spec.dims.qk + spec.dims.v) * size_of(spec.precision->cache);
+  std::vector<Slot> slots;
+  std::vector<bool> seen(scenario.k_cache.size(0) * spec.page_size);
+  for (const Request& request : spec.requests) {
+    const auto [begin, end] = live(request, spec.plan);
+    for (int position = begin; position < end; ++position) {
+      const int page = request.pages[position / spec.page_size];
+      const int slot = page * spec.page_size + position % spec.page_size;
+      if (!seen[slot]) slots.push_back({page, position});
+      seen[slot] = true;
+      scenario.per_request_kv_bytes += slot_bytes;
+    }
+  }
+  scenario.distinct_kv_bytes = std::ssize(slots) * slot_bytes;
+  return slots;
+}
+
+void fill_inputs(const Scenario& scenario, const std::vector<Slot>& slots, std::mt19937& random) {
+  const Case& spec = scenario.spec;
+  std::normal_distribution<float> normal;
+  const auto element = [&](const Formula& formula, int token, int head) {
+    return formula ? formula(token, head) : normal(random);
+  };
+
+  for (int token = 0; token < scenario.q.size(0); ++token) {
+    for (int head = 0; head < spec.heads.q; ++head) {
+      for (int d = 0; d < spec.dims.qk; ++d) {
+        scenario.q.set({token, head, d}, element(spec.data.q, token, head));
+      }
+    }
+  }
+  const auto fill_cache = [&](const Array& cache, const Formula& formula) {
+    for (const auto [page, position] : slots) {
+      for (int head = 0; head < spec.heads.kv; ++head) {
+        for (int d = 0; d < cache.size(3); ++d) {
+          cache.set({page, position % spec.page_size, head, d}, element(formula, position, head));
+        }
+      }
+    }
+  };
+  fill_cache(scenario.k_cache, spec.data.k);
+  fill_cache(scenario.v_cache, spec.data.v);
+}
+
+}  // namespace
+
+Range visible(const Request& request, int query, const PlanOptions& mask) {
+  const std::int64_t position = request.length - request.queries + query;
+  const std::int64_t most = request.length + request.queries;
+  const auto reach = [&](std::int64_t bound) { return bound < 0 ? most : std::min(bound, most); };
+  const auto clip = [&](std::int64_t at) {
+    return static_cast<int>(std::clamp<std::int64_t>(at, 0, request.length));
+  };
+  return {clip(position - reach(mask.window.left)),
+          clip(position + 1 + (mask.causal ? 0 : reach(mask.window.right)))};
+}
+
+Scenario::Scenario(Case description, Contents contents) : spec(std::move(description)) {
+  std::mt19937 random(spec.seed);
+  spec.precision = spec.precision.value_or(kBf16);
+  assign_pages(spec, random);
+  make_tables(*this);
+  allocate_inputs(*this, *spec.precision);
+  const std::vector<Slot> slots = find_live_slots(*this);
+  if (contents == kEverything) fill_inputs(*this, slots, random);
+}
+
+Inputs Scenario::inputs(Device device) const {
+  return {q.on(device), k_cache.on(device), v_cache.on(device)};
+}
+
+Batch Scenario::batch(Device device) const {
+  if (spec.tables_on_host) device = Device::cpu();
+  Batch batch{block_table.on(device), seq_lens.on(device)};
+  if (std::ranges::any_of(spec.requests, [](const Request& r) { return r.queries != 1; })) {
+    batch.cu_seqlens_q = cu_seqlens_q.on(device);
+  }
+  return batch;
+}
+
+Plan Scenario::plan(Device device) const { return {inputs(device), batch(device), spec.plan}; }
+
+Result Scenario::blank_result() const {
+  const DType dtype = spec.fp32_out ? DType::float32 : q.dtype();
+  return {Array(dtype, {q.size(0), q.size(1), spec.dims.v}, spec.layout),
+          Array(DType::float32, {q.size(0), q.size(1)}, spec.layout)};
+}
+
+Result Scenario::run(Plan& plan, Device device) const {
+  Result result = blank_result();
+  plan.run(inputs(device), result.on(device), spec.run);
+  result.fetch();
+  return result;
+}
+
+Result Scenario::run(Device device) const {
+  Plan fresh = plan(device);
+  return run(fresh, device);
+}
+
+}  // namespace trunkline::test
