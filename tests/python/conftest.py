@@ -1,0 +1,25 @@
+import pytest
+import torch
+
+import trunkline as tl
+
+HAS_GPU = torch.cuda.is_available() and any(gpu.supported for gpu in tl.info().gpus[:1])
+
+
+@pytest.fixture(params=["cpu", "cuda"] if HAS_GPU else ["cpu"])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def cuda():
+    if not HAS_GPU:
+        pytest.skip("needs a supported GPU")
+    return "cuda"
+
+
+@pytest.fixture(autouse=True)
+def _default_settings():
+    yield
+    tl.set_isa("")
+    tl.set_num_threads(0)

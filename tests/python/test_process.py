@@ -1,0 +1,129 @@
+"""Imports, threads and forks. This file imports no torch, since fresh processes import it."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import trunkline as tl
+from batches import assert_near_reference, make_batch
+
+
+def run_fresh(function, before="pass", **environment):
+    """Runs a function of this file in a new interpreter. The timeout turns a hang into an error."""
+    return subprocess.run(
+        [
+            sys.executable,
+            "-c",
+            f"{before}; import test_process; test_process.{function.__name__}()",
+        ],
+        cwd=Path(__file__).parent,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+
+
+def assert_passes(function, before="pass", **environment):
+    process = run_fresh(function, before, **environment)
+    assert process.returncode == 0, process.stderr
+
+
+def decode():
+    batch = make_batch(4096, (0, 30), heads=(8, 4), dim=128)
+    plan = tl.plan(*batch)
+    assert_near_reference(plan.run(*batch.layer), batch)
+    return plan.stats
+
+
+def decode_and_then_import_torch():
+    decode()
+    assert "torch" not in sys.modules
+    from tensors import to_numpy, to_torch
+
+    batch = make_batch()
+    assert_near_reference(to_numpy(tl.paged_attention(*to_torch(batch))), batch)
+
+
+def test_imports_before_torch_and_does_not_import_it():
+    assert_passes(decode_and_then_import_torch)
+
+
+def test_works_without_torch_or_a_gpu():
+    assert_passes(decode, "import sys; sys.modules['torch'] = None", CUDA_VISIBLE_DEVICES="")
+
+
+def follow_the_threads_of_torch():
+    import torch
+
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        assert tl.info().threads == threads
+
+
+def test_shares_one_thread_pool_with_torch():
+    assert_passes(follow_the_threads_of_torch, "import torch")
+
+
+def decode_on_the_baseline():
+    assert decode().kernel == "baseline"
+
+
+def test_the_environment_chooses_the_instruction_set():
+    assert_passes(decode_on_the_baseline, TRUNKLINE_ISA="baseline")
+    assert "TRUNKLINE_ISA" in run_fresh(decode, TRUNKLINE_ISA="mmx").stderr
+
+
+def decode_then_fork():
+    tl.set_num_threads(4)
+    assert decode().workers > 1
+    batch = make_batch(4096)
+    inherited = tl.plan(*batch)
+
+    def in_both():
+        decode()
+        assert_near_reference(inherited.run(*batch.layer), batch)
+
+    child = multiprocessing.get_context("fork").Process(target=in_both, daemon=True)
+    child.start()
+    in_both()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_a_fork_after_threads_works_in_both_processes():
+    assert_passes(decode_then_fork)
+
+
+def decode_from_four_callers_on_one_core():
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    tl.set_num_threads(16)
+    decode()
+    with ThreadPoolExecutor(4) as callers:
+        for future in [callers.submit(decode) for _ in range(4)]:
+            future.result()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets the CPU affinity")
+def test_fewer_threads_than_asked_for():
+    assert_passes(decode_from_four_callers_on_one_core, OMP_THREAD_LIMIT="2")
+
+
+def test_callers_of_one_plan_take_turns():
+    batch = make_batch(1024)
+    plan = tl.plan(*batch, num_splits=4)
+    queries = [batch.q * np.float16(factor) for factor in (1, -1, 2, 0.5)] * 25
+
+    def step(q):
+        plan.update(*batch.tables)
+        return plan.run(q, batch.k_cache, batch.v_cache)
+
+    with ThreadPoolExecutor(4) as callers:
+        together = list(callers.map(step, queries))
+    assert np.array_equal(together, [step(q) for q in queries])
