@@ -15,6 +15,9 @@ struct Fp16 {
 };
 
 /// Calls `visit` with a value of the element type of `dtype`, which must be a floating one.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable  // `visit` may be for the host alone, or for the device
+#endif
 template <class Visit>
 TL_INLINE auto with_element(DType dtype, Visit visit) {
   if (dtype == DType::bfloat16) return visit(Bf16{});

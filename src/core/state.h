@@ -37,12 +37,16 @@ struct alignas(8) Softmax {
 ///   softmax(i)     state i's `Softmax`
 ///   kLog2PerUnit   1 if their maxima are in base 2, kLog2E if in base e
 /// The output is the sum of weight(i) x vector i, in order, skipping empty states, x normalizer().
-template <class States>
+/// kBatch states are read at once, for a device that must overlap the loads' latencies.
+template <class States, int kBatch = 1>
 class Merge {
  public:
   TL_INLINE explicit Merge(const States& states) {
-    for (int64_t i = 0; i < states.count(); ++i) {
-      total_.max = greater(total_.max, states.softmax(i).max);
+    for (int64_t first = 0; first < states.count(); first += kBatch) {
+      for (int i = 0; i < kBatch; ++i) {
+        const Softmax state = states.softmax(lesser(first + i, states.count() - 1));
+        total_.max = greater(total_.max, state.max);
+      }
     }
   }
 

@@ -76,10 +76,18 @@ struct Workspace {
   }
 };
 
+/// One run, as each thread sees it.
+struct Job {
+  Problem problem;
+  Work work;
+  Workspace workspace;
+};
+
 /// The states that a run left for one row and query head, as `Merge` reads them.
 struct StoredStates {
   using Element = float;
   static constexpr float kLog2PerUnit = 1;
+  static constexpr bool kIsAligned = true;  ///< vectors start and end at multiples of 32 bytes
 
   const Shape& shape;
   const Workspace& workspace;
@@ -100,6 +108,7 @@ template <class T>
 struct GivenStates {
   using Element = T;
   static constexpr float kLog2PerUnit = kLog2E;
+  static constexpr bool kIsAligned = false;
 
   const MergeProblem& problem;
   int64_t token;

@@ -8,13 +8,6 @@
 
 namespace trunkline::cpu {
 
-/// One run, as each thread sees it.
-struct Job {
-  Problem problem;
-  Work work;
-  Workspace workspace;
-};
-
 struct Kernels {
   plan::Loop (*narrow_loop)(const Shape&);
   plan::Loop (*wide_loop)(const Shape&);

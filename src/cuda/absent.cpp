@@ -14,10 +14,7 @@ namespace {
 
 bool is_built() { return false; }
 
-const std::vector<GpuInfo>& gpus() {
-  static const std::vector<GpuInfo> none;
-  return none;
-}
+std::vector<GpuInfo> gpus() { return {}; }
 
 std::shared_ptr<void> allocate(int device, size_t) { refuse(device); }
 void copy(int device, void*, const void*, size_t, Stream) { refuse(device); }

@@ -12,7 +12,7 @@ namespace trunkline::cuda {
 bool is_built();
 
 /// Empty where there is no driver or no GPU.
-const std::vector<GpuInfo>& gpus();
+std::vector<GpuInfo> gpus();
 
 std::shared_ptr<void> allocate(int device, size_t bytes);
 void copy(int device, void* to, const void* from, size_t bytes, Stream stream);

@@ -20,6 +20,10 @@ constexpr int32_t kTileAlignment = 16;
 /// Where the first tile of `tokens` starts.
 TL_INLINE int32_t tile_origin(Range tokens) { return tokens.begin & -kTileAlignment; }
 
+TL_INLINE int32_t count_tiles(Range tokens, int32_t tile_tokens) {
+  return ceil_div(tokens.end - tile_origin(tokens), tile_tokens);
+}
+
 struct CostModel {
   Loop narrow;
   Loop wide;

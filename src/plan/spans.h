@@ -38,10 +38,6 @@ struct Span {
   TL_INLINE int32_t states() const { return chunks * states_per_chunk; }
 };
 
-TL_INLINE int32_t count_tiles(Range tokens, int32_t tile_tokens) {
-  return ceil_div(tokens.end - tile_origin(tokens), tile_tokens);
-}
-
 struct Spans {
   Span* each = nullptr;
   int32_t count = 0;

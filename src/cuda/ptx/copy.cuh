@@ -22,6 +22,9 @@ TL_DEVICE void hold_for_copies(Barrier& barrier) {
                : "memory");
 }
 
+/// Waits until this thread's `copy_16_bytes` have landed.
+TL_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 /// TMA: copies the box at `corner` (innermost axis first), with zeros for whatever lies out of
 /// bounds, and counts the whole box's bytes on `barrier`.
 TL_DEVICE void copy_box(void* shared, const CUtensorMap& map, const int32_t (&corner)[4],

@@ -8,12 +8,17 @@
 
 namespace trunkline::ptx {
 
+TL_DEVICE int count_bits(uint32_t bits) { return __popc(bits); }
+
 /// 2^x within 2 ulp; results below 2^-126 are zero.
 TL_DEVICE float exp2(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
+
+/// A rounded product, which the compiler may not fuse into a following add.
+TL_DEVICE float multiply(float a, float b) { return __fmul_rn(a, b); }
 
 /// Rounds two values to nearest even; `low` lands in the low half.
 template <class T>

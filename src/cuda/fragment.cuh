@@ -1,0 +1,170 @@
+// The mask, the softmax and the final write, on a tensor core's accumulator.
+//
+// mma and wgmma lay a warp's 16 rows out alike. Lane l has rows l / 4 and l / 4 + 8, and of each
+// eight columns the two from 2 (l % 4). So register i is row i / 2 % 2 of the lane's two, and the
+// four lanes of a quad share a row.
+#pragma once
+
+#include "core/work.h"
+#include "cuda/elements.cuh"
+
+namespace trunkline::cuda {
+
+constexpr int kWarpRows = 16;
+
+/// Where a row's result goes: to a state, to the output, or nowhere if the row is padding.
+class Destination {
+ public:
+  TL_DEVICE static Destination none() { return {kNone}; }
+  TL_DEVICE static Destination of(const Shape& shape, const Row& row, int32_t state, int q_head) {
+    return {row.is_direct() ? ~(int64_t{row.token} << 32 | q_head)
+                            : Workspace::index(shape, row, state, q_head)};
+  }
+
+  TL_DEVICE bool is_none() const { return code == kNone; }
+  TL_DEVICE bool is_state() const { return code >= 0; }
+  TL_DEVICE int64_t state() const { return code; }
+  TL_DEVICE int32_t token() const { return static_cast<int32_t>(~code >> 32); }
+  TL_DEVICE int32_t q_head() const { return static_cast<int32_t>(~code); }
+
+  int64_t code;
+
+ private:
+  static constexpr int64_t kNone = INT64_MIN;
+};
+
+struct alignas(16) RowTask {
+  Range visible;  ///< within the item
+  Destination destination;
+};
+
+/// The running state of a lane's two rows. `o` is kDim columns wide.
+template <class T, int kDim>
+class Accumulator {
+ public:
+  float o[kDim / 2] = {};
+
+  TL_DEVICE Accumulator(const RowTask& upper, const RowTask& lower) : rows_{upper, lower} {}
+
+  /// Turns Q K^T, for the tokens from `first_position`, into weights in place: scales, masks and
+  /// exponentiates it. `o` must then shrink, by `rescale`, before it takes those weights' values.
+  template <int kCount>
+  TL_DEVICE void absorb(float (&s)[kCount], int32_t first_position, float scale_log2) {
+    // Scaling first lets the largest score give exactly 2^0, however large it is.
+#pragma unroll
+    for (float& score : s) score = ptx::multiply(score, scale_log2);
+    const Range tile{first_position, first_position + 2 * kCount};
+    if (!rows_[0].visible.covers(tile) || !rows_[1].visible.covers(tile)) mask(s, first_position);
+
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      Softmax& softmax = softmax_[row];
+      float max = softmax.max;
+#pragma unroll
+      for (int i = 2 * row; i < kCount; i += 4) max = fmaxf(max, fmaxf(s[i], s[i + 1]));
+      max = fmaxf(max, ptx::shuffle_xor(max, 1));
+      max = fmaxf(max, ptx::shuffle_xor(max, 2));
+      const float reference = reference_score(max);
+      decay_[row] = ptx::exp2(softmax.max - reference);
+      softmax = {max, softmax.sum * decay_[row]};
+#pragma unroll
+      for (int i = 2 * row; i < kCount; i += 4) {
+        s[i] = ptx::exp2(s[i] - reference);
+        s[i + 1] = ptx::exp2(s[i + 1] - reference);
+        softmax.sum += s[i] + s[i + 1];
+      }
+    }
+  }
+
+  TL_DEVICE void rescale() {
+#pragma unroll
+    for (int i = 0; i < kDim / 2; ++i) o[i] *= decay_[i / 2 % 2];
+  }
+
+  /// An accumulator's registers, rounded in pairs, are the next product's A operand.
+  template <int kCount>
+  TL_DEVICE static void round_weights(const float (&s)[kCount], uint32_t (&p)[kCount / 2]) {
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) p[i] = ptx::pack<T>(s[2 * i], s[2 * i + 1]);
+  }
+
+  TL_DEVICE void store(const Job& job, int32_t spare_states) {
+    store_row<0>(job, spare_states);
+    store_row<1>(job, spare_states);
+  }
+
+ private:
+  TL_DEVICE static int first_column() { return 2 * (lane_index() % 4); }
+
+  /// A select, not a sum: the keys that a row must not see may be NaN.
+  template <int kCount>
+  TL_DEVICE void mask(float (&s)[kCount], int32_t first_position) const {
+    const int32_t origin = first_position + first_column();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const Range visible = rows_[i / 2 % 2].visible;
+      const Range columns{visible.begin - origin, visible.end - origin};
+      if (!columns.contains(i / 4 * 8 + i % 2)) s[i] = -kInfinity;
+    }
+  }
+
+  template <int kRow>
+  TL_DEVICE void store_row(const Job& job, int32_t spare_states) {
+    Softmax softmax = softmax_[kRow];
+    softmax.sum += ptx::shuffle_xor(softmax.sum, 1);
+    softmax.sum += ptx::shuffle_xor(softmax.sum, 2);
+    const Destination to = rows_[kRow].destination;
+    if (to.is_none()) return;
+
+    const Shape& shape = job.problem.shape;
+    const Result& result = job.problem.result;
+    const bool leads_quad = first_column() == 0;
+    if (to.is_state()) {
+      if (leads_quad) job.workspace.store(shape, to.state(), spare_states, softmax);
+      write<kRow, true>(job.workspace.vector(shape, to.state()), shape.v_dim, 1.0F);
+      return;
+    }
+    if (leads_quad && result.lse.data != nullptr) {
+      *result.lse.at<float>(to.token(), to.q_head()) = softmax.lse();
+    }
+    const auto write_output = [&](auto* out) {
+      using Pair = Packet<std::remove_pointer_t<decltype(out)>, 2>;
+      if (Pair::fits(out)) {
+        write<kRow, true>(out, shape.v_dim, softmax.normalizer());
+      } else {
+        write<kRow, false>(out, shape.v_dim, softmax.normalizer());
+      }
+    };
+    if (result.dtype == DType::float32) {
+      write_output(result.out.at<float>(to.token(), to.q_head()));
+    } else {
+      write_output(result.out.at<T>(to.token(), to.q_head()));
+    }
+  }
+
+  /// A factor of 0 is an empty row, which gives zeros even if a NaN in V has reached it.
+  template <int kRow, bool kAligned, class Out>
+  TL_DEVICE void write(Out* row, int dim, float factor) const {
+    using Pair = Packet<Out, 2>;
+    const auto scaled = [&](int i) { return factor == 0 ? 0.0F : o[i] * factor; };
+    Out* to = row + first_column();
+#pragma unroll
+    for (int column = 0; column < kDim; column += 8) {
+      if (column >= dim) continue;
+      const int i = column / 2 + 2 * kRow;
+      const Pair pair = Pair::round({scaled(i), scaled(i + 1)});
+      if constexpr (kAligned) {
+        *reinterpret_cast<Pair*>(to + column) = pair;
+      } else {
+        to[column] = pair.elements[0];
+        to[column + 1] = pair.elements[1];
+      }
+    }
+  }
+
+  RowTask rows_[2];
+  Softmax softmax_[2];  // the sum is this lane's part, until `store`
+  float decay_[2] = {};
+};
+
+}  // namespace trunkline::cuda

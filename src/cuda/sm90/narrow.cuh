@@ -1,0 +1,81 @@
+// The loop for up to 16 rows under each of up to four KV heads, on mma.sync.
+//
+// Each warp has a head to itself, so warps exchange nothing, and a tile is a quarter as many tokens
+// as a wide one. A short private suffix is then a single tile, where wgmma would pad each of its
+// heads to 64 rows by 128 tokens.
+#pragma once
+
+#include "cuda/ptx/mma.cuh"
+#include "cuda/sm90/feed.cuh"
+
+namespace trunkline::cuda::sm90 {
+
+template <class T, int kDim>
+class NarrowLoop {
+ public:
+  TL_DEVICE NarrowLoop(Feed<kDim>& feed, Accumulator<T, kDim>& state, int warp)
+      : feed_(feed), state_(state), warp_(warp) {}
+
+  TL_DEVICE void run(float scale_log2) {
+    do {
+      const KvSlot tile = feed_.next_tile(kTokens);
+      float s[kTokens / 2] = {};
+      add_scores(s, feed_.wait_for_k(tile));
+      feed_.release_k(tile);
+      if (!feed_.has_tile()) feed_.release_task();
+
+      uint32_t p[kTokens / 4];
+      state_.absorb(s, tile.position, scale_log2);
+      state_.round_weights(s, p);
+      state_.rescale();
+      add_values(p, feed_.wait_for_v(tile));
+      feed_.release_v(tile);
+    } while (feed_.has_tile());
+  }
+
+ private:
+  using KvTile = typename Feed<kDim>::KvTile;
+  static constexpr int kTokens = tile_tokens(kDim, true);
+  static constexpr int kStep = 16;  // each load is of 16 rows by 16 columns
+
+  /// S += Q K^T
+  TL_DEVICE void add_scores(float (&s)[kTokens / 2], KvTile& keys) const {
+    const int lane = lane_index();
+#pragma unroll
+    for (int dim = 0; dim < kDim; dim += kStep) {
+      const int chunk = dim / kChunkColumns;
+      uint32_t q[4];
+      ptx::load_matrices(q, feed_.q().chunk_at(warp_ * kWarpRows + lane % 16, chunk + lane / 16));
+#pragma unroll
+      for (int token = 0; token < kTokens; token += kStep) {
+        const int row = warp_ * kTokens + token + lane / 16 * 8 + lane % 8;
+        uint32_t k[4];
+        ptx::load_matrices(k, keys.chunk_at(row, chunk + lane / 8 % 2));
+        ptx::mma<T>(s + token / 2, q, k);
+        ptx::mma<T>(s + token / 2 + 4, q, k + 2);
+      }
+    }
+  }
+
+  /// O += P V
+  TL_DEVICE void add_values(const uint32_t (&p)[kTokens / 4], KvTile& values) const {
+    const int lane = lane_index();
+#pragma unroll
+    for (int token = 0; token < kTokens; token += kStep) {
+#pragma unroll
+      for (int dim = 0; dim < kDim; dim += kStep) {
+        const int row = warp_ * kTokens + token + lane % 16;
+        uint32_t v[4];
+        ptx::load_matrices_transposed(v, values.chunk_at(row, dim / kChunkColumns + lane / 16));
+        ptx::mma<T>(state_.o + dim / 2, p + token / 4, v);
+        ptx::mma<T>(state_.o + dim / 2 + 4, p + token / 4, v + 2);
+      }
+    }
+  }
+
+  Feed<kDim>& feed_;
+  Accumulator<T, kDim>& state_;
+  int warp_;
+};
+
+}  // namespace trunkline::cuda::sm90

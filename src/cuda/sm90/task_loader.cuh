@@ -1,0 +1,110 @@
+// The warp that hands items to the math warpgroups. It follows the chain of dependent loads from
+// item to row to q ahead of time, so that they never wait for global memory.
+#pragma once
+
+#include "cuda/sm90/block.cuh"
+#include "cuda/sm90/gather.cuh"
+
+namespace trunkline::cuda::sm90 {
+
+template <int kDim>
+class TaskLoader {
+ public:
+  TL_DEVICE TaskLoader(const Params& params, Shared<kDim>& shared)
+      : params_(params), shared_(shared) {}
+
+  TL_DEVICE void run() {
+    for_each_item<kDim>(params_.job.work, [&](const WorkItem& item, int owner, int first_stage) {
+#pragma unroll 1
+      for (int group = 0; group < kMathGroups; ++group) {
+        if (owner == group || owner == kBothGroups) hand_over(item, group, owner, first_stage);
+      }
+    });
+    for (int group = 0; group < kMathGroups; ++group) {
+      Task& task = acquire(group);
+      if (lane_index() == 0) task.tokens = {};
+      publish(group);
+    }
+  }
+
+ private:
+  /// What a math warp's 16 rows are: packed rows of the item, under one KV head.
+  struct WarpRows {
+    Range rows;
+    int32_t kv_head;
+  };
+
+  struct LocatedRow {
+    RowTask task;
+    const uint16_t* q;
+  };
+
+  TL_DEVICE static WarpRows rows_of(const WorkItem& item, int first_row, int warp) {
+    if (item.narrow) {
+      const int32_t head = item.heads.begin + warp;
+      return {head < item.heads.end ? item.rows : Range{}, head};
+    }
+    const int32_t begin = first_row + warp * kWarpRows;
+    return {item.rows.intersect({begin, begin + kWarpRows}), item.heads.begin};
+  }
+
+  /// Padding sees everything, so that it never asks for a mask. Its q is left as it was.
+  TL_DEVICE LocatedRow locate(const WorkItem& item, int first_row, int index) const {
+    const Problem& problem = params_.job.problem;
+    const WarpRows warp = rows_of(item, first_row, index / kWarpRows);
+    if (index % kWarpRows >= warp.rows.size()) return {{{0, INT32_MAX}, Destination::none()}, nullptr};
+    const uint32_t packed = warp.rows.begin + index % kWarpRows;
+    const uint32_t group = problem.shape.group();
+    const Row& row = params_.job.work.rows[packed / group];
+    const auto q_head = static_cast<int>(warp.kv_head * group + packed % group);
+    return {{row.visible.intersect(item.tokens),
+             Destination::of(problem.shape, row, item.state, q_head)},
+            problem.q.at<const uint16_t>(row.token, q_head)};
+  }
+
+  TL_DEVICE void hand_over(const WorkItem& item, int group, int owner, int first_stage) {
+    const Problem& problem = params_.job.problem;
+    const int lane = lane_index();
+    const int first_row = item.rows.begin + (owner == kBothGroups ? group * kGroupRows : 0);
+    const LocatedRow low = locate(item, first_row, lane);
+    const LocatedRow high = locate(item, first_row, kWarpSize + lane);
+
+    Task& task = acquire(group);
+    task.rows[lane] = low.task;
+    task.rows[kWarpSize + lane] = high.task;
+    if (lane == 0) {
+      task.tokens = item.tokens;
+      task.first_stage = first_stage;
+      task.owner = owner;
+      task.spare_states = item.spare_states;
+      task.narrow = item.narrow;
+    }
+#pragma unroll 1
+    for (int warp = 0; warp < kGroupWarps; ++warp) {
+      const int row = warp * kWarpRows;
+      const RowSource source{row < kWarpSize ? low.q : high.q, problem.q.data, problem.shape.qk_dim,
+                             params_.q_aligned};
+      gather(shared_.q[group], row, rows_of(item, first_row, warp).rows.size(), source,
+             row % kWarpSize);
+    }
+    ptx::hold_for_copies(shared_.task_full[group]);
+    publish(group);
+  }
+
+  TL_DEVICE Task& acquire(int group) {
+    ptx::wait(shared_.task_empty[group], parities_ >> group & 1);
+    parities_ ^= 1U << group;
+    return shared_.tasks[group];
+  }
+
+  TL_DEVICE void publish(int group) {
+    ptx::sync_warp();
+    if (lane_index() == 0) ptx::arrive(shared_.task_full[group]);
+  }
+
+  const Params& params_;
+  Shared<kDim>& shared_;
+  uint32_t parities_ = ~0U;  // a bit per group; a fresh task counts as emptied
+};
+
+}  // namespace trunkline::cuda::sm90

@@ -1,0 +1,102 @@
+// The loop for up to 64 rows per warpgroup under one KV head, on wgmma.
+#pragma once
+
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/sm90/feed.cuh"
+
+namespace trunkline::cuda::sm90 {
+
+template <class T, int kDim>
+class WideLoop {
+ public:
+  TL_DEVICE WideLoop(Feed<kDim>& feed, Accumulator<T, kDim>& state) : feed_(feed), state_(state) {}
+
+  /// One tile's softmax runs while the tensor cores multiply the values of the tile before.
+  TL_DEVICE void run(float scale_log2) {
+    ptx::fence_async_proxy();  // Q was gathered
+    KvSlot tile = feed_.next_tile(kTokens);
+    start_scores(tile);
+    finish_scores<0>(tile);
+    state_.absorb(s_, tile.position, scale_log2);
+    state_.round_weights(s_, p_);
+
+    while (feed_.has_tile()) {
+      const KvSlot next = feed_.next_tile(kTokens);
+      start_scores(next);
+      start_values(tile);
+      finish_scores<1>(next);
+      state_.absorb(s_, next.position, scale_log2);
+      keep_softmax_ahead(tile);
+      finish_values(tile);
+      state_.rescale();
+      state_.round_weights(s_, p_);
+      tile = next;
+    }
+
+    feed_.release_task();
+    start_values(tile);
+    finish_values(tile);
+  }
+
+ private:
+  static constexpr int kTokens = tile_tokens(kDim, false);
+  static constexpr int kStep = 16;  // of the axis that one instruction sums over
+  static constexpr int kValueColumns = kDim % 128 == 0 ? 128 : 64;
+
+  /// S = Q K^T
+  TL_DEVICE void start_scores(const KvSlot& tile) {
+    const auto& k = feed_.wait_for_k(tile);
+    if (tile.gathered) ptx::fence_async_proxy();
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int dim = 0; dim < kDim; dim += kStep) {
+      ptx::wgmma_from_shared<T, kTokens>(s_, feed_.q().across_columns(dim), k.across_columns(dim),
+                                         dim > 0);
+    }
+    ptx::wgmma_commit();
+  }
+
+  template <int kLaterBatches>
+  TL_DEVICE void finish_scores(const KvSlot& tile) {
+    ptx::wgmma_wait<kLaterBatches>();
+    ptx::pin(s_);
+    feed_.release_k(tile);
+  }
+
+  /// O += P V
+  TL_DEVICE void start_values(const KvSlot& tile) {
+    const auto& v = feed_.wait_for_v(tile);
+    if (tile.gathered) ptx::fence_async_proxy();
+    ptx::pin(state_.o);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int token = 0; token < kTokens; token += kStep) {
+#pragma unroll
+      for (int column = 0; column < kDim; column += kValueColumns) {
+        ptx::wgmma_from_registers<T, kValueColumns>(state_.o + column / 2, p_ + token / 4,
+                                                    v.across_rows(token, column));
+      }
+    }
+    ptx::wgmma_commit();
+  }
+
+  /// Left to itself, ptxas hoists the wait for the values above the softmax, and nothing overlaps.
+  /// It moves nothing across a loop, and this one, on a barrier that has fired, ends at once.
+  TL_DEVICE void keep_softmax_ahead(const KvSlot& tile) {
+    ptx::pin(s_);
+    feed_.wait_for_v(tile);
+  }
+
+  TL_DEVICE void finish_values(const KvSlot& tile) {
+    ptx::wgmma_wait<0>();
+    ptx::pin(state_.o);
+    feed_.release_v(tile);
+  }
+
+  Feed<kDim>& feed_;
+  Accumulator<T, kDim>& state_;
+  float s_[kTokens / 2];
+  uint32_t p_[kTokens / 4];
+};
+
+}  // namespace trunkline::cuda::sm90
