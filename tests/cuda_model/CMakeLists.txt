@@ -37,7 +37,7 @@ endforeach()
 compile_as_cxx(${kernel_sources})
 add_library(trunkline_on_model STATIC ${kernel_sources})
 # The model comes first, so that its headers hide the ones that they stand in for.
-target_link_libraries(trunkline_on_model PUBLIC cuda_model trunkline_host_objects)
+target_link_libraries(trunkline_on_model PUBLIC cuda_model PRIVATE trunkline_host_objects)
 
 set(instruction_tests tests/copy_test.cu tests/product_test.cu tests/thread_test.cu)
 list(TRANSFORM instruction_tests PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
@@ -47,7 +47,6 @@ target_link_libraries(cuda_model_tests PRIVATE cuda_model GTest::gtest_main)
 add_test(NAME cuda_model COMMAND cuda_model_tests)
 set_tests_properties(cuda_model PROPERTIES LABELS model)
 
-get_property(languages GLOBAL PROPERTY ENABLED_LANGUAGES)
-if(CUDA IN_LIST languages)
+if(TRUNKLINE_HAS_CUDA)
   add_subdirectory(tests)
 endif()

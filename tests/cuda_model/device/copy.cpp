@@ -45,4 +45,15 @@ void hold_for_copies(Barrier& barrier) {
   });
 }
 
+void wait_for_copies() {
+  CopyQueue& copies = block().copies();
+  if (copies.idle()) return;
+  Scheduler& scheduler = block().scheduler;
+  scheduler.start(copies.waiter, [&copies, &scheduler] {
+    copies.land_first(copies.issued());
+    scheduler.wake(copies.waiter);
+  });
+  if (!copies.idle()) scheduler.wait(copies.waiter, [] { return "their cp.async"; });
+}
+
 }  // namespace trunkline::ptx

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <deque>
 
+#include "device/thread_set.h"
+
 namespace trunkline::cuda_model {
 
 /// One thread's copies. A thread can only wait for all its earlier ones, so they land in order.
@@ -21,6 +23,8 @@ class CopyQueue {
 
   /// Lands whatever is still in flight of the first `count` copies ever issued.
   void land_first(size_t count);
+
+  ThreadSet waiter;
 
  private:
   std::deque<Copy> in_flight_;

@@ -26,6 +26,22 @@ size_t shared_kilobytes(const Machine& machine) {
   return machine.major == 8 && machine.minor == 0 ? 163 : 99;
 }
 
+int attribute_of(const Machine& machine, cudaDeviceAttr attribute) {
+  switch (attribute) {
+    case cudaDevAttrMultiProcessorCount:
+      return machine.sms;
+    case cudaDevAttrMemoryClockRate:
+      return 2'619'000;  // kHz, as on an H100
+    case cudaDevAttrGlobalMemoryBusWidth:
+      return 40 * machine.sms;  // an H100's bits per SM, so that the planner weighs costs as there
+    case cudaDevAttrComputeCapabilityMajor:
+      return machine.major;
+    case cudaDevAttrComputeCapabilityMinor:
+      return machine.minor;
+  }
+  return 0;
+}
+
 }  // namespace
 
 Machine& machine() {
@@ -70,6 +86,11 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   *properties = {"CUDA model",    size_t{8} << 30, machine().major,
                  machine().minor, machine().sms,   shared_kilobytes(machine()) << 10};
   return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
+  *value = attribute_of(machine(), attribute);
+  return check_device(device);
 }
 
 cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function, unsigned version,

@@ -67,6 +67,8 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return check_no_capture(__func__, stream);
 }
 
+cudaError_t cudaEventSynchronize(cudaEvent_t) { return check_no_capture(__func__); }
+
 cudaError_t cudaDeviceSynchronize() { return refuse_if(any_is_capturing(), __func__); }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {

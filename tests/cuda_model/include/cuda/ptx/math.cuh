@@ -6,7 +6,14 @@
 
 namespace trunkline::ptx {
 
+inline int count_bits(uint32_t bits) { return std::popcount(bits); }
+
 inline float exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
+
+inline float multiply(float a, float b) {
+  const volatile float rounded = a * b;
+  return rounded;
+}
 
 template <class T>
 uint32_t pack(float low, float high) {
