@@ -67,7 +67,8 @@ Device read_device(const char* name, const nb::ndarray<nb::ro>& array) {
     throw TypeError(name + (" is of type " + type) +
                     ". Pass a PyTorch tensor, a NumPy array or another array with DLPack.");
   }
-  throw TypeError(name + (", a " + type + " of dtype ") + nb::str(source.attr("dtype")).c_str() +
+  const nb::str dtype = nb::str("{}").format(source.attr("dtype"));
+  throw TypeError(name + (", a " + type + " of dtype ") + dtype.c_str() +
                   ", cannot be read in place. Pass a plain copy in native byte order.");
 }
 

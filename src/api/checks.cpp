@@ -132,12 +132,15 @@ Problem check_run(const Inputs& inputs, const Outputs& outputs, const RunOptions
 
   const double scale = options.scale.value_or(1 / std::sqrt(shape.qk_dim));
   require(std::abs(scale) < 1e38, "scale is ", scale, ". Give a finite float32 value.");
+  const bool is_unit = scale > 1e-30;
+  const double unit = is_unit ? scale : 1;
   return {.shape = shape,
           .q = q.tokens(),
           .k = caches.k.pages(),
           .v = caches.v.pages(),
           .result = result,
-          .scale_log2 = static_cast<float>(scale / std::log(2.0))};
+          .prescale = is_unit ? 1 : static_cast<float>(scale),
+          .unit = {static_cast<float>(unit / std::log(2.0)), static_cast<float>(unit)}};
 }
 
 MergeProblem check_merge(const View& outs_view, const View& lses_view, const Outputs& outputs) {

@@ -1,7 +1,7 @@
 // An attention call after its arguments have been checked.
 #pragma once
 
-#include "core/portable.h"
+#include "core/state.h"
 #include "trunkline/view.h"
 
 namespace trunkline {
@@ -83,7 +83,10 @@ struct Problem {
   PagedArray k;
   PagedArray v;
   Result result;
-  float scale_log2 = 0;  ///< turns q.k into a base-2 exponent
+  /// A score is q.k times `prescale`. That is 1, and kernels skip it, unless the scale is too
+  /// small or negative to be a `unit`, which must keep the scores' order.
+  float prescale = 1;
+  ScoreUnit unit;
 };
 
 struct MergeProblem {

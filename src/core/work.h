@@ -86,20 +86,20 @@ struct Job {
 /// The states that a run left for one row and query head, as `Merge` reads them.
 struct StoredStates {
   using Element = float;
-  static constexpr float kLog2PerUnit = 1;
   static constexpr bool kIsAligned = true;  ///< vectors start and end at multiples of 32 bytes
 
-  const Shape& shape;
-  const Workspace& workspace;
+  const Job& job;
   const Row& row;
   int q_head;
 
+  TL_INLINE ScoreUnit unit() const { return job.problem.unit; }
   TL_INLINE int64_t count() const { return row.states; }
   TL_INLINE Softmax softmax(int64_t i) const {
-    return workspace.softmaxes[Workspace::index(shape, row, i, q_head)];
+    return job.workspace.softmaxes[Workspace::index(job.problem.shape, row, i, q_head)];
   }
   TL_INLINE const float* vector(int64_t i) const {
-    return workspace.vector(shape, Workspace::index(shape, row, i, q_head));
+    const Shape& shape = job.problem.shape;
+    return job.workspace.vector(shape, Workspace::index(shape, row, i, q_head));
   }
 };
 
@@ -107,13 +107,13 @@ struct StoredStates {
 template <class T>
 struct GivenStates {
   using Element = T;
-  static constexpr float kLog2PerUnit = kLog2E;
   static constexpr bool kIsAligned = false;
 
   const MergeProblem& problem;
   int64_t token;
   int64_t head;
 
+  TL_INLINE static ScoreUnit unit() { return {}; }
   TL_INLINE int64_t count() const { return problem.parts; }
   TL_INLINE Softmax softmax(int64_t i) const {
     const float lse = *problem.lses.at<const float>(i, token, head);

@@ -46,15 +46,15 @@ class Accumulator {
 
   TL_DEVICE Accumulator(const RowTask& upper, const RowTask& lower) : rows_{upper, lower} {}
 
-  /// Turns Q K^T, for the tokens from `first_position`, into weights in place: scales, masks and
-  /// exponentiates it. `o` must then shrink, by `rescale`, before it takes those weights' values.
+  /// Turns Q K^T, for the tokens from `first_position`, into weights in place.
+  /// `o` must then shrink, by `rescale`, before it takes those weights' values.
   template <int kCount>
-  TL_DEVICE void absorb(float (&s)[kCount], int32_t first_position, float scale_log2) {
-    // Scaling first lets the largest score give exactly 2^0, however large it is.
-#pragma unroll
-    for (float& score : s) score = ptx::multiply(score, scale_log2);
+  TL_DEVICE void absorb(float (&s)[kCount], int32_t first_position, const Problem& problem) {
+    const float unit = problem.unit.log2;
     const Range tile{first_position, first_position + 2 * kCount};
-    if (!rows_[0].visible.covers(tile) || !rows_[1].visible.covers(tile)) mask(s, first_position);
+    if (!rows_[0].visible.covers(tile) || !rows_[1].visible.covers(tile) || problem.prescale != 1) {
+      mask(s, first_position, problem.prescale);
+    }
 
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -65,12 +65,12 @@ class Accumulator {
       max = fmaxf(max, ptx::shuffle_xor(max, 1));
       max = fmaxf(max, ptx::shuffle_xor(max, 2));
       const float reference = reference_score(max);
-      decay_[row] = ptx::exp2(softmax.max - reference);
+      decay_[row] = ptx::exp2((softmax.max - reference) * unit);
       softmax = {max, softmax.sum * decay_[row]};
 #pragma unroll
       for (int i = 2 * row; i < kCount; i += 4) {
-        s[i] = ptx::exp2(s[i] - reference);
-        s[i + 1] = ptx::exp2(s[i + 1] - reference);
+        s[i] = ptx::exp2((s[i] - reference) * unit);
+        s[i + 1] = ptx::exp2((s[i + 1] - reference) * unit);
         softmax.sum += s[i] + s[i + 1];
       }
     }
@@ -98,13 +98,13 @@ class Accumulator {
 
   /// A select, not a sum: the keys that a row must not see may be NaN.
   template <int kCount>
-  TL_DEVICE void mask(float (&s)[kCount], int32_t first_position) const {
+  TL_DEVICE void mask(float (&s)[kCount], int32_t first_position, float prescale) const {
     const int32_t origin = first_position + first_column();
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const Range visible = rows_[i / 2 % 2].visible;
       const Range columns{visible.begin - origin, visible.end - origin};
-      if (!columns.contains(i / 4 * 8 + i % 2)) s[i] = -kInfinity;
+      s[i] = columns.contains(i / 4 * 8 + i % 2) ? s[i] * prescale : -kInfinity;
     }
   }
 
@@ -125,7 +125,7 @@ class Accumulator {
       return;
     }
     if (leads_quad && result.lse.data != nullptr) {
-      *result.lse.at<float>(to.token(), to.q_head()) = softmax.lse();
+      *result.lse.at<float>(to.token(), to.q_head()) = softmax.lse(job.problem.unit);
     }
     const auto write_output = [&](auto* out) {
       using Pair = Packet<std::remove_pointer_t<decltype(out)>, 2>;

@@ -13,7 +13,7 @@ TL_DEVICE void merge(const States& states, const Result& result, int64_t token, 
   using Part = Packet<typename States::Element, kPerLane>;
   WarpPerVector::for_each_packet(dim, [&](int first) {
     const int count = States::kIsAligned ? kPerLane : dim - first;
-    Merge<States, kBatch> rule(states);
+    Merge<kBatch> rule(states);
     float sum[kPerLane] = {};
     for (int64_t base = 0; base < states.count(); base += kBatch) {
       Softmax softmaxes[kBatch];
@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(WarpPerVector::kThreads) merge_stored(const __
   // Even a warp with nothing to do waits: what follows on the stream waits only for this kernel.
   ptx::wait_for_prior_kernel();
   if (row_index >= job.work.row_count || row.is_direct()) return;
-  merge<kBatch>(StoredStates{shape, job.workspace, row, head}, job.problem.result, row.token, head,
+  merge<kBatch>(StoredStates{job, row, head}, job.problem.result, row.token, head,
                 shape.v_dim);
 }
 

@@ -117,7 +117,7 @@ std::string describe(const Planned& planned, const PlanStats& stats) {
        << counted(stats.query_tokens, "query token") << "): " << counted(stats.work_items, "item")
        << " on " << counted(stats.workers, "worker") << ", kernel " << stats.kernel << "\nReads "
        << in_units(stats.kv_bytes_read) << " of KV and saves " << in_units(stats.kv_bytes_saved);
-  if (unshared > 0) text << " (" << stats.kv_bytes_saved * 100 / unshared << "%)";
+  if (unshared > 0) text << " (" << (stats.kv_bytes_saved * 100 + unshared / 2) / unshared << "%)";
   if (stats.declined_nodes > 0) {
     text << "; " << counted(stats.declined_nodes, "common range") << " too short to share";
   }

@@ -124,8 +124,9 @@ class ItemRows {
     return row < count() ? token_of(row).visible.intersect(item_.tokens) : Range{};
   }
 
-  /// A tile within this range needs no mask.
-  Range visible_to_all() const {
+  /// A tile within this range needs no `LaneMask`.
+  Range unmasked() const {
+    if (job_.problem.prescale != 1) return {};
     Range common = item_.tokens;
     for (int i = item_.rows.begin / group_; i <= (item_.rows.end - 1) / group_; ++i) {
       common = common.intersect(job_.work.rows[i].visible);
@@ -166,7 +167,7 @@ class ItemRows {
     const int output_head = q_head(row, head);
     if (token.is_direct()) {
       write_result(job_.problem.result, token.token, output_head, 0, vector, shape.v_dim,
-                   softmax.normalizer(), softmax.lse());
+                   softmax.normalizer(), softmax.lse(job_.problem.unit));
       return;
     }
     const int64_t state = Workspace::index(shape, token, item_.state, output_head);

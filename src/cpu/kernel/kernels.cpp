@@ -90,7 +90,7 @@ void merge(const States& states, const Result& result, int64_t token, int64_t he
     const int dims = lesser(dim - first, kMaxDim);
     alignas(Floats) float vector[kMaxDim];
     std::memset(vector, 0, dims * sizeof(float));
-    Merge<States> rule(states);
+    Merge<> rule(states);
     for (int64_t i = 0; i < states.count(); ++i) {
       if (states.softmax(i).empty()) continue;
       const float weight = rule.add(states.softmax(i));
@@ -104,7 +104,7 @@ void merge(const States& states, const Result& result, int64_t token, int64_t he
 void merge_row(const Job& job, const Row& row, Range q_heads) {
   const Shape& shape = job.problem.shape;
   for (int head = q_heads.begin; head < q_heads.end; ++head) {
-    merge(StoredStates{shape, job.workspace, row, head}, job.problem.result, row.token, head,
+    merge(StoredStates{job, row, head}, job.problem.result, row.token, head,
           shape.v_dim);
   }
 }

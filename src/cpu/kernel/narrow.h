@@ -29,7 +29,7 @@ class NarrowLoop {
     const ItemRows<Math> rows(job, item);
     const int heads = item.heads.size();
     const int blocks = ceil_div(rows.count(), kRows);
-    const Range unmasked = rows.visible_to_all();
+    const Range unmasked = rows.unmasked();
     start(rows, heads, blocks);
 
     Tile tiles[2];
@@ -52,8 +52,8 @@ class NarrowLoop {
       }
       for (int head = 0; head < heads; ++head) {
         for (int block = 0; block < blocks; ++block) {
-          if (masked) apply_mask(masks_[block], tile.tokens.begin, head * blocks + block);
-          absorb(head * blocks + block);
+          if (masked) apply_mask(masks_[block], tile.tokens.begin, head * blocks + block, problem.prescale);
+          absorb(head * blocks + block, problem.unit.log2);
         }
       }
       for (int head = 0; head < heads; ++head) {
@@ -100,7 +100,7 @@ class NarrowLoop {
     next_v_.aim(tile.v, tile.tokens.size(), problem.v, heads, problem.shape.v_dim);
   }
 
-  /// S = scale Q K^T
+  /// S = Q K^T
   TL_INLINE void score(const Problem& problem, const Tile& tile, int head, int unit, int fetched) {
     constexpr int kAtOnce = lesser(kAccumulators / kLanes, kScoreVectors);
     const int64_t offset = head * problem.k.head_stride;
@@ -126,28 +126,28 @@ class NarrowLoop {
         }
       });
       TL_UNROLL for (int i = 0; i < kAtOnce; ++i) {
-        scores_[unit][first + i] = sum_each(sums[i]) * problem.scale_log2;
+        scores_[unit][first + i] = sum_each(sums[i]);
       }
     }
   }
 
-  void apply_mask(const LaneMask& mask, int32_t first_position, int unit) {
+  void apply_mask(const LaneMask& mask, int32_t first_position, int unit, float prescale) {
     const Ints positions = (lane_numbers() & (kTokens - 1)) + first_position;
     for (int i = 0; i < kScoreVectors; ++i) {
-      scores_[unit][i] = mask.apply(scores_[unit][i], positions + i * kTokens);
+      scores_[unit][i] = mask.apply(scores_[unit][i], positions + i * kTokens, prescale);
     }
   }
 
   /// P = 2^(S - max), in place of S
-  TL_INLINE void absorb(int unit) {
+  TL_INLINE void absorb(int unit, float scale) {
     Floats* scores = scores_[unit];
     LaneSoftmax softmax = softmax_[unit];
     Floats tile_max = scores[0];
     TL_UNROLL for (int i = 1; i < kScoreVectors; ++i) tile_max = max(tile_max, scores[i]);
     decay_[unit] =
-        softmax.raise(across<kTokens>(tile_max, [](Floats a, Floats b) { return max(a, b); }));
+        softmax.raise(across<kTokens>(tile_max, [](Floats a, Floats b) { return max(a, b); }), scale);
     TL_UNROLL for (int i = 0; i < kScoreVectors; ++i) {
-      const Floats weights = exp2(scores[i] - softmax.reference());
+      const Floats weights = exp2(scores[i] - softmax.reference(), scale);
       softmax.sum += weights;
       Math::store_neighbours(reinterpret_cast<float*>(scores) + i * kLanes / Math::kPack, weights);
     }

@@ -16,8 +16,9 @@ struct LaneMask {
     end[lane] = visible.end;
   }
 
-  TL_INLINE Floats apply(Floats scores, Ints positions) const {
-    return ((positions >= begin) & (positions < end)) != 0 ? scores : splat(-kInfinity);
+  /// A select, not a sum: the keys that a row must not see may be NaN.
+  TL_INLINE Floats apply(Floats dots, Ints positions, float prescale) const {
+    return ((positions >= begin) & (positions < end)) != 0 ? dots * prescale : splat(-kInfinity);
   }
 };
 
@@ -27,10 +28,10 @@ struct LaneSoftmax {
   Floats sum = {};
 
   /// Takes in a tile's maximum, and returns the factor by which all earlier weights shrink.
-  TL_INLINE Floats raise(Floats tile_max) {
+  TL_INLINE Floats raise(Floats tile_max, float unit) {
     const Floats before = max;
     max = TL_ISA::max(max, tile_max);
-    const Floats decay = exp2(before - reference());
+    const Floats decay = exp2(before - reference(), unit);
     sum *= decay;
     return decay;
   }

@@ -143,18 +143,18 @@ TL_INLINE Floats across(Floats x, Combine combine) {
   }
 }
 
-/// 2^x for x <= 0, within 2e-7 and exact at 0. NaN stays NaN. Below 2^-100 the result is zero,
+/// 2^(x unit) for x <= 0, within 2e-7 and exact at 0. NaN stays NaN. Below 2^-100 the result is zero,
 /// which keeps denormals, and their slow arithmetic, out of the products that follow.
-TL_INLINE Floats exp2(Floats x) {
+TL_INLINE Floats exp2(Floats x, float unit) {
   // Adding 1.5 x 2^23 rounds to an integer and leaves it, with the exponent's bias, in the low bits.
   constexpr float kRound = 12582912.0F + 127.0F;
-  const Floats shifted = x + kRound;
-  const Floats f = x - (shifted - kRound);
+  const Floats shifted = x * unit + kRound;
+  const Floats f = x * unit - (shifted - kRound);
   Floats power = splat(1.3264727e-3F);
   for (const float coefficient : {9.6715127e-3F, 5.5507337e-2F, 0.24022242F, 0.69314698F, 1.0F}) {
     power = power * f + coefficient;
   }
-  return x < -100.0F ? Floats{} : power * as<Floats>(as<Words>(shifted) << 23);
+  return shifted < kRound - 100 ? Floats{} : power * as<Floats>(as<Words>(shifted) << 23);
 }
 
 /// Calls `visit(first, Constant<size>)` on blocks that cover [0, count): of kSize while they fit,

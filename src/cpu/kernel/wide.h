@@ -29,7 +29,7 @@ class WideLoop {
     const Problem& problem = job.problem;
     const ItemRows<Math> rows(job, item);
     const int row_vectors = ceil_div(rows.count(), kLanes);
-    const Range unmasked = rows.visible_to_all();
+    const Range unmasked = rows.unmasked();
     start(rows, row_vectors);
 
     tile_.find(job, item, item.tokens.begin);
@@ -47,9 +47,9 @@ class WideLoop {
 
       for_each_block<kPanelVectors>(row_vectors, [&]<int kVectors>(int first, Constant<kVectors>) {
         Floats decay[kVectors];
-        score<kVectors>(first, count, problem.scale_log2);
-        if (masked) apply_mask<kVectors>(first, tokens.begin, count);
-        absorb<kVectors>(first, count, decay);
+        score<kVectors>(first, count);
+        if (masked) apply_mask<kVectors>(first, tokens.begin, count, problem.prescale);
+        absorb<kVectors>(first, count, problem.unit.log2, decay);
         accumulate(first * kLanes, lesser(rows.count() - first * kLanes, kVectors * kLanes), count,
                    reinterpret_cast<const float*>(decay));
       });
@@ -119,9 +119,9 @@ class WideLoop {
     next_v_.aim(tile_.v, tile_.tokens.size(), problem.v, {0, 1}, problem.shape.v_dim);
   }
 
-  /// S^T = scale K Q^T, for kVectors vectors of rows from `first`
+  /// S^T = K Q^T, for kVectors vectors of rows from `first`
   template <int kVectors>
-  void score(int first, int count, float scale) {
+  void score(int first, int count) {
     constexpr int kTokens = kAccumulators / kVectors;
     const int steps = key_vectors_ * kLanes;
     const Floats* q = queries(first);
@@ -137,24 +137,24 @@ class WideLoop {
           });
       Floats* s = scores(token);
       TL_UNROLL for (int i = 0; i < kAccumulators; ++i) {
-        s[i / kVectors * kPanelVectors + i % kVectors] = c[i / kVectors][i % kVectors] * scale;
+        s[i / kVectors * kPanelVectors + i % kVectors] = c[i / kVectors][i % kVectors];
       }
     }
   }
 
   template <int kVectors>
-  void apply_mask(int first, int32_t first_position, int count) {
+  void apply_mask(int first, int32_t first_position, int count, float prescale) {
     for (int token = 0; token < count; ++token) {
       for (int i = 0; i < kVectors; ++i) {
         Floats& s = scores(token)[i];
-        s = masks_[first + i].apply(s, Ints{} + (first_position + token));
+        s = masks_[first + i].apply(s, Ints{} + (first_position + token), prescale);
       }
     }
   }
 
   /// P^T = 2^(S^T - max), in place of S^T
   template <int kVectors>
-  void absorb(int first, int count, Floats* decay) {
+  void absorb(int first, int count, float scale, Floats* decay) {
     Floats tile_max[kVectors];
     TL_UNROLL for (int i = 0; i < kVectors; ++i) tile_max[i] = splat(-kInfinity);
     for (int token = 0; token < count; ++token) {
@@ -163,7 +163,7 @@ class WideLoop {
     Floats reference[kVectors];
     Floats sum[kVectors];
     TL_UNROLL for (int i = 0; i < kVectors; ++i) {
-      decay[i] = softmax_[first + i].raise(tile_max[i]);
+      decay[i] = softmax_[first + i].raise(tile_max[i], scale);
       reference[i] = softmax_[first + i].reference();
       sum[i] = Floats{};
     }
@@ -172,7 +172,7 @@ class WideLoop {
       TL_UNROLL for (int i = 0; i < kVectors; ++i) {
         Floats weights[Math::kPack];
         TL_UNROLL for (int j = 0; j < Math::kPack; ++j) {
-          weights[j] = exp2(s[(step * Math::kPack + j) * kPanelVectors + i] - reference[i]);
+          weights[j] = exp2(s[(step * Math::kPack + j) * kPanelVectors + i] - reference[i], scale);
           sum[i] += weights[j];
         }
         s[step * kPanelVectors + i] = Math::pack(weights);

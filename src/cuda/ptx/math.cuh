@@ -17,9 +17,6 @@ TL_DEVICE float exp2(float x) {
   return result;
 }
 
-/// A rounded product, which the compiler may not fuse into a following add.
-TL_DEVICE float multiply(float a, float b) { return __fmul_rn(a, b); }
-
 /// Rounds two values to nearest even; `low` lands in the low half.
 template <class T>
 TL_DEVICE uint32_t pack(float low, float high) {

@@ -15,7 +15,6 @@ constexpr int kMathRegisters = 224;
 
 template <class T, int kDim>
 TL_DEVICE void do_math(const Params& params, Shared<kDim>& shared, int group, int warp) {
-  const float scale_log2 = params.job.problem.scale_log2;
   const int row = warp * kWarpRows + lane_index() / 4;
   Feed<kDim> feed(params, shared, group);
   while (feed.next_task()) {
@@ -23,9 +22,9 @@ TL_DEVICE void do_math(const Params& params, Shared<kDim>& shared, int group, in
     const int32_t spare_states = task.spare_states;
     Accumulator<T, kDim> state(task.rows[row], task.rows[row + 8]);
     if (ptx::ballot(task.narrow) != 0) {
-      NarrowLoop<T, kDim>(feed, state, warp).run(scale_log2);
+      NarrowLoop<T, kDim>(feed, state, warp).run(params.job.problem);
     } else {
-      WideLoop<T, kDim>(feed, state).run(scale_log2);
+      WideLoop<T, kDim>(feed, state).run(params.job.problem);
     }
     state.store(params.job, spare_states);
   }

@@ -16,7 +16,7 @@ class NarrowLoop {
   TL_DEVICE NarrowLoop(Feed<kDim>& feed, Accumulator<T, kDim>& state, int warp)
       : feed_(feed), state_(state), warp_(warp) {}
 
-  TL_DEVICE void run(float scale_log2) {
+  TL_DEVICE void run(const Problem& problem) {
     do {
       const KvSlot tile = feed_.next_tile(kTokens);
       float s[kTokens / 2] = {};
@@ -25,7 +25,7 @@ class NarrowLoop {
       if (!feed_.has_tile()) feed_.release_task();
 
       uint32_t p[kTokens / 4];
-      state_.absorb(s, tile.position, scale_log2);
+      state_.absorb(s, tile.position, problem);
       state_.round_weights(s, p);
       state_.rescale();
       add_values(p, feed_.wait_for_v(tile));
@@ -39,18 +39,18 @@ class NarrowLoop {
   static constexpr int kStep = 16;  // each load is of 16 rows by 16 columns
 
   /// S += Q K^T
-  TL_DEVICE void add_scores(float (&s)[kTokens / 2], KvTile& keys) const {
-    const int lane = lane_index();
+  TL_DEVICE void add_scores(float (&s)[kTokens / 2], const KvTile& keys) const {
+    const uint32_t lane = lane_index();
+    const uint32_t q_place = KvTile::place(warp_ * kWarpRows + lane % 16, lane / 16);
+    const uint32_t k_place = KvTile::place(warp_ * kTokens + lane / 16 * 8 + lane % 8, lane / 8 % 2);
 #pragma unroll
     for (int dim = 0; dim < kDim; dim += kStep) {
-      const int chunk = dim / kChunkColumns;
       uint32_t q[4];
-      ptx::load_matrices(q, feed_.q().chunk_at(warp_ * kWarpRows + lane % 16, chunk + lane / 16));
+      ptx::load_matrices(q, feed_.q().in_block(q_place, 0, dim));
 #pragma unroll
       for (int token = 0; token < kTokens; token += kStep) {
-        const int row = warp_ * kTokens + token + lane / 16 * 8 + lane % 8;
         uint32_t k[4];
-        ptx::load_matrices(k, keys.chunk_at(row, chunk + lane / 8 % 2));
+        ptx::load_matrices(k, keys.in_block(k_place, token, dim));
         ptx::mma<T>(s + token / 2, q, k);
         ptx::mma<T>(s + token / 2 + 4, q, k + 2);
       }
@@ -58,15 +58,15 @@ class NarrowLoop {
   }
 
   /// O += P V
-  TL_DEVICE void add_values(const uint32_t (&p)[kTokens / 4], KvTile& values) const {
-    const int lane = lane_index();
+  TL_DEVICE void add_values(const uint32_t (&p)[kTokens / 4], const KvTile& values) const {
+    const uint32_t lane = lane_index();
+    const uint32_t v_place = KvTile::place(warp_ * kTokens + lane % 16, lane / 16);
 #pragma unroll
     for (int token = 0; token < kTokens; token += kStep) {
 #pragma unroll
       for (int dim = 0; dim < kDim; dim += kStep) {
-        const int row = warp_ * kTokens + token + lane % 16;
         uint32_t v[4];
-        ptx::load_matrices_transposed(v, values.chunk_at(row, dim / kChunkColumns + lane / 16));
+        ptx::load_matrices_transposed(v, values.in_block(v_place, token, dim));
         ptx::mma<T>(state_.o + dim / 2, p + token / 4, v);
         ptx::mma<T>(state_.o + dim / 2 + 4, p + token / 4, v + 2);
       }

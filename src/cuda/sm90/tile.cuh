@@ -20,6 +20,18 @@ struct alignas(1024) Tile {
     return &panels[chunk / 8][row][((chunk ^ row) & 7) * kChunkColumns];
   }
 
+  /// A lane's place in a block of 16 columns: its row, and which of the two chunks.
+  TL_DEVICE static uint32_t place(uint32_t row, uint32_t half) {
+    return row * kPanelColumns + ((half ^ row) & 7) * kChunkColumns;
+  }
+
+  /// That place in the block from `row`, a multiple of 8, and `column`, a multiple of 16. Spelt so
+  /// that an unrolled loop needs four registers and immediate offsets, not an address per block.
+  TL_DEVICE const uint16_t* in_block(uint32_t place, int row, int column) const {
+    return reinterpret_cast<const uint16_t*>(panels) + (place ^ column % kPanelColumns) +
+           (column / kPanelColumns * kRows + row) * kPanelColumns;
+  }
+
   /// For wgmma: all rows by the 16 columns from `column`, which the product sums over (K-major).
   TL_DEVICE uint64_t across_columns(int column) const {
     return describe(16) + offset(column / kPanelColumns, 0, column % kPanelColumns);

@@ -12,12 +12,12 @@ class WideLoop {
   TL_DEVICE WideLoop(Feed<kDim>& feed, Accumulator<T, kDim>& state) : feed_(feed), state_(state) {}
 
   /// One tile's softmax runs while the tensor cores multiply the values of the tile before.
-  TL_DEVICE void run(float scale_log2) {
+  TL_DEVICE void run(const Problem& problem) {
     ptx::fence_async_proxy();  // Q was gathered
     KvSlot tile = feed_.next_tile(kTokens);
     start_scores(tile);
     finish_scores<0>(tile);
-    state_.absorb(s_, tile.position, scale_log2);
+    state_.absorb(s_, tile.position, problem);
     state_.round_weights(s_, p_);
 
     while (feed_.has_tile()) {
@@ -25,7 +25,7 @@ class WideLoop {
       start_scores(next);
       start_values(tile);
       finish_scores<1>(next);
-      state_.absorb(s_, next.position, scale_log2);
+      state_.absorb(s_, next.position, problem);
       keep_softmax_ahead(tile);
       finish_values(tile);
       state_.rescale();
