@@ -41,8 +41,9 @@ endfunction()
 
 # An emulated CPU runs the cases that reach each kernel's edges at the least cost.
 function(add_emulated_test name best_isa)
-  set(selection Cpu.Forcing* Cpu.Finds* Merge.* Append.* */numerics_*overflow* */pages_nan*
-                */pages_empty* */mask_window* */dims_sweep_?0 */rows_1?_* */layout_odd*72)
+  set(selection Cpu.Forcing* Cpu.Finds* Merge.* Append.* PlanLife.Nan* Random/*/?
+                */numerics_*overflow* */numerics_very* */pages_nan* */pages_empty* */mask_window*
+                */dims_sweep_?0 */rows_1?_* */layout_odd*72)
   list(JOIN selection : filter)
   add_sharded_test(${name} SHARDS 1 LABEL emulated ENVIRONMENT TRUNKLINE_TEST_BEST_ISA=${best_isa}
                    COMMAND ${ARGN} $<TARGET_FILE:native_tests> --gtest_filter=${filter})

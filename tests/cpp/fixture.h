@@ -23,10 +23,12 @@ class OnBackend : public testing::TestWithParam<Backend> {
 void PrintTo(const Backend& backend, std::ostream* out);
 void PrintTo(const Case& spec, std::ostream* out);
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name
 #define ON_EVERY_BACKEND(Suite)                                    \
   using Suite = OnBackend;                                         \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(backends()), \
                            testing::PrintToStringParamName())
+// NOLINTEND(bugprone-macro-parentheses)
 
 testing::AssertionResult matches_reference(const Scenario& scenario, const Result& result);
 

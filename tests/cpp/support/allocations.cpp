@@ -1,4 +1,5 @@
-// Replaces the global operator new. The array and nothrow forms call these by default.
+// Replaces the global operator new. The array forms call these by default. So does the nothrow one,
+// but not under AddressSanitizer, whose blocks the operator delete below could not free.
 #include "support/allocations.h"
 
 #include <algorithm>
@@ -26,6 +27,10 @@ std::int64_t trunkline::test::allocations() { return count; }
 void* operator new(std::size_t bytes) { return counted(bytes, __STDCPP_DEFAULT_NEW_ALIGNMENT__); }
 void* operator new(std::size_t bytes, std::align_val_t alignment) {
   return counted(bytes, static_cast<std::size_t>(alignment));
+}
+void* operator new(std::size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
+  ++count;
+  return std::malloc(bytes);
 }
 void operator delete(void* memory) noexcept { std::free(memory); }
 void operator delete(void* memory, std::size_t /*bytes*/) noexcept { std::free(memory); }
