@@ -51,6 +51,16 @@ TEST_F(Cpu, ANegativeThreadCountIsAnError) {
   EXPECT_TRUE(rejects("threads", [] { set_num_threads(-1); }));
 }
 
+// The sanitizers watch that a trial stays inside memory of an awkward size.
+TEST_F(Cpu, TheLimitsCanBeMeasuredOnEveryInstructionSet) {
+  const Bytes memory(100003);
+  for (const std::string& isa : info().isas) {
+    set_isa(isa);
+    EXPECT_GT(measure_read_bytes_per_second(&memory[1], memory.size() - 1), 0) << isa;
+    EXPECT_GT(measure_flops_per_second(DType::bfloat16), 0) << isa;
+  }
+}
+
 [[noreturn]] void decode_and_exit(int threads, Window window) {
   const Scenario scenario(
       {.requests = lengths({20000}), .heads = {28, 4}, .plan = {.window = window}});

@@ -58,6 +58,8 @@ constexpr Mistake kBadValues[] = {
     {"falling", "cu_seqlens_q", [](Call& c) { c.set(c.scenario.cu_seqlens_q, {1}, 6); }},
     {"not from 0", "cu_seqlens_q", [](Call& c) { c.set(c.scenario.cu_seqlens_q, {0}, 1); }},
     {"past q", "cu_seqlens_q", [](Call& c) { c.set(c.scenario.cu_seqlens_q, {2}, 6); }},
+    {"over the limit", "cu_seqlens_q",
+     [](Call& c) { c.set(c.scenario.cu_seqlens_q, {2}, 0x1p40); }},
     {"too short", "cu_seqlens_q", [](Call& c) { c.batch.cu_seqlens_q->shape[0] = 2; }},
     {"more tokens than requests", "q", [](Call& c) { c.batch.cu_seqlens_q.reset(); }},
     {"wrong rank", "q", [](Call& c) { c.inputs.q.rank = 2; }},

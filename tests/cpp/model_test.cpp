@@ -34,12 +34,18 @@ TEST(Gpu, OtherThanHopperIsAnError) {
   for (const int major : {8, 10, 12}) {
     const ScopedMachine machine({.major = major});
     EXPECT_FALSE(info().gpus.at(0).supported);
-    EXPECT_THROW(scenario.run(kGpu), std::exception) << "compute capability " << major;
+    EXPECT_TRUE(rejects("Hopper", [&] { scenario.run(kGpu); })) << major;
   }
 }
 
 TEST(Gpu, Fp32QueriesAreATypeError) {
   EXPECT_THROW(Scenario({.requests = lengths({20}), .precision = kFp32}).run(kGpu), TypeError);
+}
+
+TEST(Gpu, RunningOutOfMemoryLeavesTheDeviceUsable) {
+  EXPECT_THROW(allocate(kGpu, std::size_t{1} << 50), std::runtime_error);
+  const Scenario scenario({.requests = lengths({20})});
+  EXPECT_TRUE(matches_reference(scenario, scenario.run(kGpu)));
 }
 
 TEST(Gpu, ASecondDeviceLeavesTheCurrentOneAlone) {
@@ -76,10 +82,11 @@ TEST(Gpu, ARunCanBeCapturedAndThenPinsItsPlan) {
     // The model fails any allocation or wait in this scope.
     const cuda_model::ScopedCapture capture(stream);
     plan.run(inputs, outputs, {}, stream);
+    EXPECT_TRUE(rejects("capturing", [&] { Plan(inputs, batch, {}, stream); }));
   }
   result.fetch();
   EXPECT_TRUE(matches_reference(scenario, result));
-  EXPECT_THROW(plan.update(batch, stream), std::exception);
+  EXPECT_TRUE(rejects("graph", [&] { plan.update(batch, stream); }));
   EXPECT_TRUE(scenario.run(plan, kGpu).same_bits(result));
 }
 

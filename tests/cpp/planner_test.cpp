@@ -1,4 +1,6 @@
 // What the planner decides, as its stats show it.
+#include <algorithm>
+
 #include "fixture.h"
 
 namespace trunkline::test {
@@ -78,6 +80,17 @@ TEST_P(Planner, CutsARangeIntoTheSplitsAskedFor) {
   EXPECT_EQ(with_splits(1).work_items, 1);
   EXPECT_EQ(with_splits(1).workspace_bytes, 0);
   EXPECT_EQ(with_splits(8).work_items, 8);
+}
+
+TEST_P(Planner, AbridgesTheDescriptionOfAWideForest) {
+  Requests forest = behind(1, copies(2, 50));
+  for (int count = 0; count < 100; ++count) forest = forest + behind(512, copies(2, 1));
+  const Scenario scenario({.requests = forest, .heads = {1, 1}, .page_size = 1},
+                          Scenario::kTablesOnly);
+  const std::string text = scenario.plan(device()).describe();
+  EXPECT_LT(std::ranges::count(text, '\n'), 50) << text;
+  EXPECT_NE(text.find("more subtrees"), std::string::npos) << text;
+  EXPECT_NE(text.find("1 common range too short"), std::string::npos) << text;
 }
 
 TEST_P(Planner, DescribesTheForest) {

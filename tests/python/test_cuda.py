@@ -56,7 +56,7 @@ def test_a_graph_replays_after_other_work_and_refuses_a_stale_plan(cuda):
 
     tl.paged_attention(*to_torch(make_batch(512, [5] * 512), cuda))
     bystanders = [torch.full((1 << power,), torch.nan, device=cuda) for power in range(8, 24)]
-    with pytest.raises((ValueError, RuntimeError), match="graph"):
+    with pytest.raises(ValueError, match="graph"):
         plan.update(*on_gpu.tables)
     on_gpu.q.neg_()
     graph.replay()
