@@ -42,6 +42,9 @@ else()
   set(TRUNKLINE_HAS_CUDA ON)
   message(NOTICE "trunkline: building for the CPU and Hopper (CUDA ${CMAKE_CUDA_COMPILER_VERSION})")
   set(CMAKE_CUDA_STANDARD 20)
+  # Debian 12's CMake, 3.25.1, does not know the flag.
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   target_sources(trunkline PRIVATE ${TRUNKLINE_CUDA_SOURCES})
   set_target_properties(trunkline PROPERTIES

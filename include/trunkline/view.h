@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <stdexcept>
+#include <type_traits>
 
 namespace trunkline {
 
@@ -56,8 +57,10 @@ struct BasicView {
     return view;
   }
 
-  // NOLINTNEXTLINE(google-explicit-constructor): as a pointer converts to a pointer to const
-  operator BasicView<const void>() const { return {data, dtype, device, rank, shape, strides}; }
+  /// A mutable view converts to a read-only one, as a pointer does.
+  template <class To, class = std::enable_if_t<std::is_const_v<To> && !std::is_const_v<Void>>>
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  operator BasicView<To>() const { return {data, dtype, device, rank, shape, strides}; }
 };
 
 using View = BasicView<const void>;
