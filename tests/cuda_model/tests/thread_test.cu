@@ -126,14 +126,13 @@ __global__ void evaluate(float* out) {
   out[4] = ptx::exp2(-kInfinity);
   out[5] = ptx::exp2(-127);
   out[6] = ptx::exp2(0);
-  out[7] = ptx::multiply(0x1.0001p0F, 0x1.0001p0F) - 0x1.0002p0F;
-  out[8] = static_cast<float>(ptx::count_bits(0x8000'0103));
+  out[7] = static_cast<float>(ptx::count_bits(0x8000'0103));
 }
 
 TEST_P(Threads, ArithmeticAtItsEdges) {
-  const DeviceArray<float> out(9);
+  const DeviceArray<float> out(8);
   check(run(evaluate, {1}, out.data()));
-  EXPECT_EQ(out.read(), (std::vector<float>{-5, -5, 0x3p-24F, kInfinity, 0, 0, 1, 0, 4}));
+  EXPECT_EQ(out.read(), (std::vector<float>{-5, -5, 0x3p-24F, kInfinity, 0, 0, 1, 4}));
 }
 
 }  // namespace

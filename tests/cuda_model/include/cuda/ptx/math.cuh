@@ -10,11 +10,6 @@ inline int count_bits(uint32_t bits) { return std::popcount(bits); }
 
 inline float exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 
-inline float multiply(float a, float b) {
-  const volatile float rounded = a * b;
-  return rounded;
-}
-
 template <class T>
 uint32_t pack(float low, float high) {
   constexpr cuda_model::Format kFormat = cuda_model::kFormatOf<T>;
