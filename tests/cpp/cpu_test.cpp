@@ -27,7 +27,7 @@ TEST_F(Cpu, ForcingAMissingInstructionSetIsAnError) {
 
 TEST_F(Cpu, FindsTheInstructionSetOfTheEmulatedCpu) {
   const char* expected = std::getenv("TRUNKLINE_TEST_BEST_ISA");
-  if (expected == nullptr) GTEST_SKIP() << "only runs under an emulator name what to expect";
+  if (expected == nullptr) GTEST_SKIP() << "needs an emulated CPU";
   EXPECT_EQ(info().isa, expected);
   EXPECT_EQ(info().isas.front(), expected);
 }
