@@ -50,6 +50,6 @@ else()
   set_target_properties(trunkline PROPERTIES
     CUDA_STANDARD 20 CUDA_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES} CUDA_VISIBILITY_PRESET hidden)
   target_include_directories(trunkline SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-  # A spill, or a wgmma that ptxas had to serialise, is a warning, and so fails CI.
+  # A spill is then a warning, which fails CI.
   target_compile_options(trunkline PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills>")
 endif()

@@ -58,10 +58,10 @@ struct RunOptions {
 struct PlanStats {
   std::int64_t requests = 0;
   std::int64_t query_tokens = 0;
-  std::int64_t kv_bytes_read = 0;    ///< by one run, a shared range counted once
-  std::int64_t kv_bytes_saved = 0;   ///< what reading per request would add to that
-  std::int64_t shared_nodes = 0;     ///< ranges that are read once for several requests
-  std::int64_t declined_nodes = 0;   ///< common ranges too short to pay for sharing
+  std::int64_t kv_bytes_read = 0;   ///< by one run, a shared range counted once
+  std::int64_t kv_bytes_saved = 0;  ///< what reading per request would add to that
+  std::int64_t shared_nodes = 0;    ///< ranges that are read once for several requests
+  std::int64_t declined_nodes = 0;  ///< common ranges too short to pay for sharing
   std::int64_t work_items = 0;
   std::int64_t workers = 0;          ///< threads or SMs that a run uses
   std::int64_t workspace_bytes = 0;  ///< of partial states

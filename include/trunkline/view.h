@@ -60,7 +60,9 @@ struct BasicView {
   /// A mutable view converts to a read-only one, as a pointer does.
   template <class To, class = std::enable_if_t<std::is_const_v<To> && !std::is_const_v<Void>>>
   // NOLINTNEXTLINE(google-explicit-constructor)
-  operator BasicView<To>() const { return {data, dtype, device, rank, shape, strides}; }
+  operator BasicView<To>() const {
+    return {data, dtype, device, rank, shape, strides};
+  }
 };
 
 using View = BasicView<const void>;

@@ -37,8 +37,9 @@ constexpr std::array<Format, 5> kFormats{{{DType::float32, Code::Float, "float32
 const Format& format_of(DType dtype) { return kFormats[static_cast<size_t>(dtype)]; }
 
 [[noreturn]] void refuse_dtype(const char* name, const std::string& dtype) {
-  throw TypeError(name + (" has dtype " + dtype) +
-                  ". Convert values to bfloat16, float16 or float32, and indices to int32 or int64.");
+  throw TypeError(
+      name + (" has dtype " + dtype) +
+      ". Convert values to bfloat16, float16 or float32, and indices to int32 or int64.");
 }
 
 DType read_dtype(const char* name, nb::dlpack::dtype dtype) {
@@ -76,7 +77,9 @@ Device read_device(const char* name, const nb::ndarray<nb::ro>& array) {
 class Allocation {
  public:
   Allocation(const std::vector<size_t>& shape, std::string_view dtype, std::optional<int> gpu)
-      : shape_(shape), dtype_(dtype_named(dtype)), device_(gpu ? Device::cuda(*gpu) : Device::cpu()) {
+      : shape_(shape),
+        dtype_(dtype_named(dtype)),
+        device_(gpu ? Device::cuda(*gpu) : Device::cpu()) {
     bytes_ = size_of(dtype_);
     for (const size_t size : shape) bytes_ *= size;
     memory_ = allocate(device_, std::max<size_t>(bytes_, 1));

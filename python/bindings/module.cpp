@@ -52,7 +52,8 @@ struct BorrowedOutputs {
   std::optional<Borrowed> lse;
 
   explicit BorrowedOutputs(const nb::tuple& arrays)
-      : out("out", arrays[0], Access::write), lse(borrow_optional("lse", arrays[1], Access::write)) {}
+      : out("out", arrays[0], Access::write),
+        lse(borrow_optional("lse", arrays[1], Access::write)) {}
 
   Outputs views() const {
     Outputs outputs{out.view()};
@@ -66,7 +67,8 @@ template <class T>
 T read_option(const char* name, nb::handle value, const char* expected) {
   T option{};
   if (nb::try_cast(value, option)) return option;
-  throw TypeError(name + std::string(" is ") + nb::repr(value).c_str() + ". Give " + expected + ".");
+  throw TypeError(name + std::string(" is ") + nb::repr(value).c_str() + ". Give " + expected +
+                  ".");
 }
 
 PlanOptions read_plan_options(const nb::tuple& options) {

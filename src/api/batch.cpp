@@ -13,8 +13,8 @@ HostBatch::HostBatch(const Batch& batch, Device device, Stream stream) {
   const Argument table("block_table", batch.block_table, 2, "[batch, max_pages]");
   const Argument lengths("seq_lens", batch.seq_lens, 1, "[batch]");
   const int64_t size = lengths.size(0);
-  require(table.size(0) == size, "block_table has ", table.size(0), " rows, but seq_lens has ", size,
-          " entries. Give each request one of each.");
+  require(table.size(0) == size, "block_table has ", table.size(0), " rows, but seq_lens has ",
+          size, " entries. Give each request one of each.");
   require(size <= kMaxRequests, "seq_lens has ", size, " requests, over the limit of ",
           kMaxRequests, ". Split the batch.");
   arrays_.size = static_cast<int32_t>(size);
@@ -80,8 +80,9 @@ void HostBatch::require_query_tokens(int64_t tokens) const {
     require(tokens == query_tokens(), "q has ", tokens, " tokens, but cu_seqlens_q ends at ",
             query_tokens(), ". Make them agree.");
   } else {
-    require(tokens == query_tokens(), "q has ", tokens, " tokens, but block_table and seq_lens have ",
-            query_tokens(), " requests. Pass one query token per request, or cu_seqlens_q.");
+    require(tokens == query_tokens(), "q has ", tokens,
+            " tokens, but block_table and seq_lens have ", query_tokens(),
+            " requests. Pass one query token per request, or cu_seqlens_q.");
   }
 }
 

@@ -23,8 +23,8 @@ struct Caches {
     v.require_vectors()
         .require_device(k.device(), k.name())
         .require_shape({k.size(0), k.size(1), k.size(2), v.size(3)});
-    require<TypeError>(v.dtype() == k.dtype(), "v_cache has dtype ", v.dtype(), ", but k_cache has ",
-                       k.dtype(), ". Give them one dtype.");
+    require<TypeError>(v.dtype() == k.dtype(), "v_cache has dtype ", v.dtype(),
+                       ", but k_cache has ", k.dtype(), ". Give them one dtype.");
     require(k.size(1) > 0 && k.size(2) > 0, "k_cache has shape ", k.dims(),
             ", but needs a page size and a number of heads of at least 1.");
   }
@@ -50,7 +50,8 @@ Shape check_shape(const Argument& q, const Caches& caches) {
           " heads of k_cache. Check that q is [tokens, q_heads, qk_dim] and k_cache is "
           "[pages, page_size, kv_heads, qk_dim]; transpose a head-major cache, which copies "
           "nothing.");
-  require(q.size(1) <= kMaxHeads, "q has ", q.size(1), " heads, over the limit of ", kMaxHeads, ".");
+  require(q.size(1) <= kMaxHeads, "q has ", q.size(1), " heads, over the limit of ", kMaxHeads,
+          ".");
   if (q.device().is_cpu()) {
     require<TypeError>(q.dtype() == k.dtype() || q.dtype() == DType::float32, "q has dtype ",
                        q.dtype(), ", but k_cache has ", k.dtype(),

@@ -17,7 +17,8 @@ class Plan::Impl {
  public:
   Impl(const Shape& shape, Device device)
       : device_(device),
-        runner_(device.is_cpu() ? cpu::make_runner(shape) : cuda::make_runner(device.index, shape)) {
+        runner_(device.is_cpu() ? cpu::make_runner(shape)
+                                : cuda::make_runner(device.index, shape)) {
     settings_.shape = shape;
   }
 
@@ -42,6 +43,8 @@ class Plan::Impl {
     host_batch.refuse(planned.requests.fault, settings.shape);
     if (query_tokens) host_batch.require_query_tokens(*query_tokens);
     runner_->load(planned.work, stream);
+    largest_workspace_ =
+        greater(largest_workspace_, Workspace::bytes(settings.shape, planned.work));
     planned_ = planned;
     settings_ = settings;
     current_ = 1 - current_;
@@ -49,8 +52,8 @@ class Plan::Impl {
 
   void run(const Inputs& inputs, const Outputs& outputs, const RunOptions& options, Stream stream) {
     const std::scoped_lock lock(mutex_);
-    const Problem problem = api::check_run(inputs, outputs, options, settings_.shape,
-                                           planned_.work.row_count, device_);
+    const Problem problem =
+        api::check_run(inputs, outputs, options, settings_.shape, planned_.work.row_count, device_);
     if (planned_.work.row_count > 0) runner_->run(problem, stream);
   }
 
@@ -64,14 +67,15 @@ class Plan::Impl {
     return plan::describe(planned_, count());
   }
 
+  bool is_on_cpu() const { return device_.is_cpu(); }
+
   bool serves(const Shape& shape, Device device) const {
     return shape == settings_.shape && device == device_ &&
-           (!device.is_cpu() || runner_->kernel() == cpu::current_isa().name);
+           runner_->kernel() == cpu::current_isa().name;
   }
 
   size_t bytes_held() const {
-    return executors_[0].bytes_held() + executors_[1].bytes_held() +
-           Workspace::bytes(settings_.shape, planned_.work);
+    return executors_[0].bytes_held() + executors_[1].bytes_held() + largest_workspace_;
   }
 
  private:
@@ -88,17 +92,54 @@ class Plan::Impl {
   std::array<plan::HostExecutor, 2> executors_;
   int current_ = 0;
   plan::Planned planned_;
+  size_t largest_workspace_ = 0;
 };
 
+namespace {
+
+/// Faulting in fresh memory takes longer than planning, or than a small call. So each thread keeps
+/// the last CPU plan that it dropped, unless that is large, as the home of its next. A GPU's memory
+/// comes from a pool.
+class SparePlan {
+ public:
+  static std::unique_ptr<Plan::Impl> take(const Shape& shape, Device device) {
+    if (SparePlan* spare = get(); spare && spare->plan_ && spare->plan_->serves(shape, device)) {
+      return std::move(spare->plan_);
+    }
+    return std::make_unique<Plan::Impl>(shape, device);
+  }
+
+  static void offer(std::unique_ptr<Plan::Impl> plan) {
+    constexpr size_t kMaxBytes = size_t{32} << 20;
+    if (!plan || !plan->is_on_cpu() || plan->bytes_held() > kMaxBytes) return;
+    if (SparePlan* spare = get()) spare->plan_ = std::move(plan);
+  }
+
+  ~SparePlan() { thread_is_ending = true; }
+
+ private:
+  /// Null for a plan that outlives this thread's variables, such as a static one.
+  static SparePlan* get() {
+    if (thread_is_ending) return nullptr;
+    thread_local SparePlan spare;
+    return &spare;
+  }
+
+  static inline thread_local bool thread_is_ending = false;
+  std::unique_ptr<Plan::Impl> plan_;
+};
+
+}  // namespace
+
 Plan::Plan(const Inputs& inputs, const Batch& batch, const PlanOptions& options, Stream stream)
-    : impl_(std::make_unique<Impl>(api::check_shape(inputs), inputs.q.device)) {
+    : impl_(SparePlan::take(api::check_shape(inputs), inputs.q.device)) {
   impl_->set_options(options);
   impl_->update(batch, inputs.q.shape[0], stream);
 }
 
 Plan::Plan(Plan&&) noexcept = default;
 Plan& Plan::operator=(Plan&&) noexcept = default;
-Plan::~Plan() = default;
+Plan::~Plan() { SparePlan::offer(std::move(impl_)); }
 
 void Plan::update(const Batch& batch, Stream stream) { impl_->update(batch, {}, stream); }
 
@@ -113,20 +154,7 @@ std::string Plan::describe() const { return impl_->describe(); }
 void paged_attention(const Inputs& inputs, const Batch& batch, const Outputs& outputs,
                      const PlanOptions& plan_options, const RunOptions& run_options,
                      Stream stream) {
-  // Faulting in fresh memory takes longer than a small call, so each thread keeps its last CPU
-  // plan's, unless that is large. A GPU's memory comes from a pool.
-  constexpr size_t kMaxKeptBytes = size_t{32} << 20;
-  thread_local std::unique_ptr<Plan::Impl> kept;
-
-  const Shape shape = api::check_shape(inputs);
-  const Device device = inputs.q.device;
-  std::unique_ptr<Plan::Impl> plan =
-      kept && kept->serves(shape, device) ? std::move(kept)
-                                          : std::make_unique<Plan::Impl>(shape, device);
-  plan->set_options(plan_options);
-  plan->update(batch, inputs.q.shape[0], stream);
-  plan->run(inputs, outputs, run_options, stream);
-  if (device.is_cpu() && plan->bytes_held() <= kMaxKeptBytes) kept = std::move(plan);
+  Plan(inputs, batch, plan_options, stream).run(inputs, outputs, run_options, stream);
 }
 
 }  // namespace trunkline

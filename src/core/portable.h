@@ -63,4 +63,14 @@ struct Range {
   }
 };
 
+/// By bisection: the first index that passes a test which all later ones pass too, or the end.
+template <class Test>
+TL_INLINE int32_t first_where(Range range, Test test) {
+  while (!range.empty()) {
+    const int32_t middle = range.begin + range.size() / 2;
+    range = test(middle) ? Range{range.begin, middle} : Range{middle + 1, range.end};
+  }
+  return range.begin;
+}
+
 }  // namespace trunkline

@@ -40,7 +40,7 @@ class Runner final : public plan::Runner {
             .wide = isa_.kernels->wide_loop(shape_),
             .max_narrow_cuts = INT32_MAX,
             .workers = thread_limit(),
-            .shares_per_worker = 8,
+            .shares_per_worker = 4,
             .min_share_ns = 20000,
             .crowded_bytes_per_ns = 20,
             .alone_bytes_per_ns = 30,

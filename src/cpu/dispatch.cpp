@@ -34,7 +34,8 @@ bool has_f16c() {
 
 std::vector<Isa> detect() {
   __builtin_cpu_init();
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
+  const bool has_avx2 =
+      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
                           __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
@@ -69,7 +70,8 @@ const Isa& find(std::string_view name, const char* source) {
     if (isa.name == name) return isa;
     names.append(names.empty() ? "" : ", ").append(isa.name);
   }
-  fail(source, " is '", name, "', which this CPU and build cannot run. Choose one of: ", names, ".");
+  fail(source, " is '", name, "', which this CPU and build cannot run. Choose one of: ", names,
+       ".");
 }
 
 const Isa& default_isa() {

@@ -5,7 +5,8 @@ namespace trunkline::cuda {
 namespace {
 
 template <class From, class To>
-__global__ void __launch_bounds__(WarpPerVector::kThreads) append(const __grid_constant__ AppendProblem problem) {
+__global__ void __launch_bounds__(WarpPerVector::kThreads)
+    append(const __grid_constant__ AppendProblem problem) {
   constexpr int kPerLane = WarpPerVector::kPerLane;
   const int64_t token = WarpPerVector::index() / problem.heads;
   const int64_t head = WarpPerVector::index() % problem.heads;
@@ -22,7 +23,8 @@ __global__ void __launch_bounds__(WarpPerVector::kThreads) append(const __grid_c
       if constexpr (std::is_same_v<From, To>) {
         given.store(to + first, count);
       } else {
-        Packet<To, kPerLane>::round({given[0], given[1], given[2], given[3]}).store(to + first, count);
+        Packet<To, kPerLane>::round({given[0], given[1], given[2], given[3]})
+            .store(to + first, count);
       }
     });
   };

@@ -23,7 +23,8 @@ TL_DEVICE void merge(const States& states, const Result& result, int64_t token, 
         if (base + i < states.count()) softmaxes[i] = states.softmax(base + i);
         if (softmaxes[i].empty()) continue;
         const auto* from = states.vector(base + i) + first;
-        parts[i] = States::kIsAligned ? *reinterpret_cast<const Part*>(from) : Part::load(from, count);
+        parts[i] =
+            States::kIsAligned ? *reinterpret_cast<const Part*>(from) : Part::load(from, count);
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
@@ -44,7 +45,8 @@ TL_DEVICE void merge(const States& states, const Result& result, int64_t token, 
 }
 
 template <int kBatch>
-__global__ void __launch_bounds__(WarpPerVector::kThreads) merge_stored(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(WarpPerVector::kThreads)
+    merge_stored(const __grid_constant__ Job job) {
   const Shape& shape = job.problem.shape;
   const auto index = static_cast<uint32_t>(WarpPerVector::index());
   const auto row_index = static_cast<int32_t>(index / shape.q_heads);
@@ -53,12 +55,12 @@ __global__ void __launch_bounds__(WarpPerVector::kThreads) merge_stored(const __
   // Even a warp with nothing to do waits: what follows on the stream waits only for this kernel.
   ptx::wait_for_prior_kernel();
   if (row_index >= job.work.row_count || row.is_direct()) return;
-  merge<kBatch>(StoredStates{job, row, head}, job.problem.result, row.token, head,
-                shape.v_dim);
+  merge<kBatch>(StoredStates{job, row, head}, job.problem.result, row.token, head, shape.v_dim);
 }
 
 template <class T>
-__global__ void __launch_bounds__(WarpPerVector::kThreads) merge_given(const __grid_constant__ MergeProblem problem) {
+__global__ void __launch_bounds__(WarpPerVector::kThreads)
+    merge_given(const __grid_constant__ MergeProblem problem) {
   const int64_t token = WarpPerVector::index() / problem.heads;
   const int64_t head = WarpPerVector::index() % problem.heads;
   if (token >= problem.tokens) return;
@@ -79,8 +81,8 @@ void launch_merge(const Job& job, cudaStream_t stream) {
 }
 
 void launch_merge(const MergeProblem& problem, cudaStream_t stream) {
-  const auto kernel =
-      with_element(problem.outs_dtype, [](auto element) { return &merge_given<decltype(element)>; });
+  const auto kernel = with_element(problem.outs_dtype,
+                                   [](auto element) { return &merge_given<decltype(element)>; });
   launch(kernel, {WarpPerVector::blocks(problem.tokens * problem.heads), WarpPerVector::kThreads},
          stream, problem);
 }

@@ -84,7 +84,8 @@ struct Launch {
 };
 
 template <class Params>
-void launch(void (*kernel)(Params), const Launch& shape, cudaStream_t stream, const Params& params) {
+void launch(void (*kernel)(Params), const Launch& shape, cudaStream_t stream,
+            const Params& params) {
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early.val.programmaticStreamSerializationAllowed = 1;

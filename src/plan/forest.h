@@ -56,12 +56,11 @@ struct Forest {
 template <class Executor>
 TL_PORTABLE Forest leaves_only(Executor& exec, const Requests& requests, const int32_t* order) {
   const int32_t size = requests.count;
-  const Forest forest{
-      .order = order,
-      .first_row =
-          exec.scan(size, [&](int32_t rank) { return requests[order[rank]].queries.size(); }),
-      .nodes = exec.template allocate<Node>(2 * int64_t{size}),
-      .size = size};
+  const Forest forest{.order = order,
+                      .first_row = exec.scan(
+                          size, [&](int32_t rank) { return requests[order[rank]].queries.size(); }),
+                      .nodes = exec.template allocate<Node>(2 * int64_t{size}),
+                      .size = size};
   exec.for_each(size, [&](int32_t rank) {
     forest.nodes[rank] = {};
     forest.nodes[size + rank] = {

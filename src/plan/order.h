@@ -16,7 +16,7 @@ namespace detail {
 
 struct OrderKey {
   int32_t group;
-  int32_t parts_at;  ///< the position at which it leaves the pivot
+  int32_t parts_at;   ///< the position at which it leaves the pivot
   int32_t next_page;  ///< negative, and unique, if it has no more
   int32_t request;
 
@@ -34,17 +34,13 @@ struct OrderKey {
 
 /// Where two requests part, or 0 if they have nothing in common.
 TL_INLINE int32_t estimate_parting(const Requests& requests, const Request& a, const Request& b) {
-  const auto agree = [&](int32_t column) {
-    return requests.page(a, column) == requests.page(b, column);
+  const auto differ = [&](int32_t column) {
+    return requests.page(a, column) != requests.page(b, column);
   };
-  Range unknown = a.columns.intersect(b.columns);
-  if (unknown.empty() || !agree(unknown.begin++)) return 0;
-  while (!unknown.empty()) {
-    const int32_t middle = unknown.begin + unknown.size() / 2;
-    unknown = agree(middle) ? Range{middle + 1, unknown.end} : Range{unknown.begin, middle};
-  }
-  return static_cast<int32_t>(
-      lesser<int64_t>(int64_t{unknown.begin} * requests.page_size, lesser(a.live.end, b.live.end)));
+  const Range both = a.columns.intersect(b.columns);
+  if (both.empty() || differ(both.begin)) return 0;
+  const int64_t position = int64_t{first_where(both, differ)} * requests.page_size;
+  return static_cast<int32_t>(lesser<int64_t>(position, lesser(a.live.end, b.live.end)));
 }
 
 /// The column that stands for a request as a whole: the first, unless a window has cut that off.

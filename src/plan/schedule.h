@@ -1,7 +1,7 @@
-// Steps 6 and 7: cut the spans into shares of equal cost, and number each row's states.
+// Steps 6 and 7: cut the spans into shares by their cost, and number each row's states.
 //
 // Cells, each a chunk of a span's column, are laid end to end on an axis of cost. The axis is cut
-// into equal shares, and an item is the part of a cell that lies in one share.
+// into shares, and an item is the part of a cell that lies in one share.
 //
 // Most spans are one chunk. One with several row tiles is cut into chunks that cost a share each,
 // ordered with the row tile innermost. Neighbouring workers then read the same tokens at the same
@@ -82,13 +82,34 @@ TL_INLINE void clip_to_mask(Cell& cell, const Row* rows, int32_t group) {
   cell.tokens = seen;
 }
 
-/// Calls `visit(tokens, share)` for each part of a cell that starts at `start` on the axis, and
-/// returns how many there are.
+/// Where the axis is cut. Where workers claim shares as they go, the shares shrink towards the end,
+/// so that no worker is left alone with a long last one.
+struct Axis {
+  Cost length;
+  int32_t shares;
+  bool tapers;
+
+  TL_INLINE Cost mean_share() const { return ceil_div(length, shares); }
+
+  TL_INLINE Cost end_of(int32_t share) const {
+    if (!tapers) return (share + 1) * mean_share();
+    const int64_t left = shares - 1 - share;
+    return length - length / shares * left / shares * left;
+  }
+
+  TL_INLINE int32_t share_at(Cost offset) const {
+    if (!tapers) return static_cast<int32_t>(offset / mean_share());
+    return first_where({0, shares}, [&](int32_t share) { return offset < end_of(share); });
+  }
+};
+
+/// Calls `visit(tokens, share, index)` for each part of a cell that starts at `start` on the axis,
+/// and returns how many there are.
 template <class Visit>
-TL_INLINE int32_t for_each_part(const Cell& cell, const Span& span, Cost start, Cost share_cost,
+TL_INLINE int32_t for_each_part(const Cell& cell, const Span& span, Cost start, const Axis& axis,
                                 bool may_cut, Visit visit) {
   // A sliver costs a whole item and a state, more than the imbalance that it would mend.
-  const Cost sliver = may_cut ? greater(span.fixed_cost, share_cost / 64) : cell.cost;
+  const Cost sliver = may_cut ? greater(span.fixed_cost, axis.mean_share() / 64) : cell.cost;
   const auto position_at = [&](Cost offset) {
     if (offset < sliver || cell.cost - offset < sliver) {
       return 2 * offset < cell.cost ? cell.tokens.begin : cell.tokens.end;
@@ -101,10 +122,10 @@ TL_INLINE int32_t for_each_part(const Cell& cell, const Span& span, Cost start, 
   };
   int32_t parts = 0;
   int32_t begin = cell.tokens.begin;
-  for (int64_t share = start / share_cost; begin < cell.tokens.end; ++share) {
-    const int32_t end = position_at((share + 1) * share_cost - start);
+  for (int32_t share = axis.share_at(start); begin < cell.tokens.end; ++share) {
+    const int32_t end = position_at(axis.end_of(share) - start);
     if (end <= begin) continue;
-    visit(Range{begin, end}, static_cast<int32_t>(share), parts++);
+    visit(Range{begin, end}, share, parts++);
     begin = end;
   }
   return parts;
@@ -189,8 +210,8 @@ TL_PORTABLE void number_states(Executor& exec, const Forest& forest, const Spans
     team.for_each(own.size(), [&](int32_t i) { rows[own.begin + i].states = states; });
   });
 
-  const int64_t* first =
-      exec.scan(work.row_count, [&](int32_t i) { return rows[i].is_direct() ? 0 : rows[i].states; });
+  const int64_t* first = exec.scan(
+      work.row_count, [&](int32_t i) { return rows[i].is_direct() ? 0 : rows[i].states; });
   work.state_count = first[work.row_count];
   work.merged_rows = static_cast<int32_t>(exec.sum(work.row_count, [&](int32_t i) {
     rows[i].first_state = first[i];
@@ -220,9 +241,9 @@ TL_PORTABLE Work schedule(Executor& exec, const Requests& requests, const Forest
   const detail::Cells cells = detail::make_cells(exec, spans, rows, shape, forced_splits);
 
   const Cost* starts = exec.scan(cells.count, [&](int32_t i) { return cells.each[i].cost; });
-  const Cost share_cost = greater<Cost>(ceil_div(starts[cells.count], spans.shares), 1);
+  const detail::Axis axis{starts[cells.count], spans.shares, spans.tapers};
   const auto for_each_part = [&](int32_t i, auto visit) {
-    return detail::for_each_part(cells.each[i], spans[cells.each[i].span], starts[i], share_cost,
+    return detail::for_each_part(cells.each[i], spans[cells.each[i].span], starts[i], axis,
                                  forced_splits == 0, visit);
   };
   const int64_t* first_item = exec.scan(

@@ -26,8 +26,8 @@ struct Span {
   Cost fixed_cost = 0;   ///< of any item of it
   Cost column_cost = 0;  ///< of a whole column as one item
 
-  int32_t first_state = 0;     ///< among the states of each of its rows
-  int32_t chunks = 1;          ///< see schedule.h
+  int32_t first_state = 0;  ///< among the states of each of its rows
+  int32_t chunks = 1;       ///< see schedule.h
   int32_t states_per_chunk = 0;
 
   TL_INLINE int32_t row_tiles() const { return ceil_div(rows.size(), tile_rows); }
@@ -43,7 +43,8 @@ struct Spans {
   int32_t count = 0;
   const int64_t* first_of_node = nullptr;  ///< [nodes + 1]
   int32_t shares = 1;
-  Cost share_cost = 1;
+  Cost share_cost = 1;  ///< on average
+  bool tapers = false;  ///< there are more shares than workers
 
   TL_INLINE Span& operator[](int64_t i) const { return each[i]; }
 };
@@ -109,6 +110,7 @@ TL_PORTABLE void price(Executor& exec, Spans& spans, const Shape& shape, const C
   int64_t shares = clamped<int64_t>(total / to_cost(model.min_share_ns), 1, most);
   if (shares > model.workers) shares -= shares % model.workers;
   spans.shares = static_cast<int32_t>(shares);
+  spans.tapers = shares > model.workers;
   spans.share_cost = greater<Cost>(ceil_div(total, shares), 1);
 }
 

@@ -174,30 +174,38 @@ class LaneOrder {
   }
 };
 
-/// The register-blocked product C += A B. `a(row, step)` is one operand, and `b(step, vectors)`
-/// fills one row of B.
-template <class Math, int kRows, int kVectors, class A, class B>
-TL_INLINE void multiply_add(Floats (&c)[kRows][kVectors], int steps, A a, B b) {
-  for (int step = 0; step < steps; ++step) {
-    Floats of_b[kVectors];
-    b(step, of_b);
-    TL_UNROLL for (int row = 0; row < kRows; ++row) {
-      const Floats of_a = splat(a(row, step));
-      TL_UNROLL for (int i = 0; i < kVectors; ++i) c[row][i] = Math::dot(c[row][i], of_a, of_b[i]);
+/// The register-blocked product C += A B, over a multiple of kUnroll steps. `a(row, step)` is one
+/// operand, `b(step, vectors)` fills one row of B, and `aside(step % kUnroll)` may prefetch.
+template <class Math, int kUnroll, int kRows, int kVectors, class A, class B, class Aside>
+TL_INLINE void multiply_add(Floats (&c)[kRows][kVectors], int64_t steps, A a, B b, Aside aside) {
+  TL_NO_UNROLL for (int64_t first = 0; first < steps; first += kUnroll) {
+    TL_UNROLL for (int phase = 0; phase < kUnroll; ++phase) {
+      aside(phase);
+      Floats of_b[kVectors];
+      b(first + phase, of_b);
+      TL_UNROLL for (int row = 0; row < kRows; ++row) {
+        const Floats of_a = splat(a(row, first + phase));
+        TL_UNROLL for (int i = 0; i < kVectors; ++i) c[row][i] =
+            Math::dot(c[row][i], of_a, of_b[i]);
+      }
     }
   }
 }
 
-/// O = O decay + P V, for kRows rows of O, `stride` vectors apart, and kVectors of each.
-template <class Math, int kRows, int kVectors, class Decay, class P, class V>
-TL_INLINE void add_values(Floats* o, int stride, int steps, Decay decay, P p, V v) {
-  Floats c[kRows][kVectors];
+/// O = O decay + P V, for kRows rows and kChunks chunks of O. A chunk's rows are adjacent, and
+/// chunks lie kChunkStride vectors apart.
+template <class Math, int kUnroll, int kRows, int kChunks, int kChunkStride, class Decay, class P,
+          class V, class Aside>
+TL_INLINE void add_values(Floats* o, int steps, Decay decay, P p, V v, Aside aside) {
+  const auto at = [o](int row, int i)
+                      TL_LAMBDA { return o + i / 2 * kChunkStride + 2 * row + i % 2; };
+  Floats c[kRows][2 * kChunks];
   TL_UNROLL for (int row = 0; row < kRows; ++row) {
-    TL_UNROLL for (int i = 0; i < kVectors; ++i) c[row][i] = o[row * stride + i] * decay(row);
+    TL_UNROLL for (int i = 0; i < 2 * kChunks; ++i) c[row][i] = *at(row, i) * decay(row);
   }
-  multiply_add<Math>(c, steps, p, v);
+  multiply_add<Math, kUnroll>(c, steps, p, v, aside);
   TL_UNROLL for (int row = 0; row < kRows; ++row) {
-    TL_UNROLL for (int i = 0; i < kVectors; ++i) o[row * stride + i] = c[row][i];
+    TL_UNROLL for (int i = 0; i < 2 * kChunks; ++i) * at(row, i) = c[row][i];
   }
 }
 

@@ -1,22 +1,4 @@
 // The entry points of one instruction set. The build defines TL_ISA and the matching flags.
-#ifndef TL_LOCALITY
-#define TL_LOCALITY 2
-#endif
-#ifndef TL_NROWS
-#define TL_NROWS 8
-#endif
-#ifndef TL_NHEADS
-#define TL_NHEADS 8
-#endif
-#ifndef TL_NTOK
-#define TL_NTOK 16
-#endif
-#ifndef TL_WROWS
-#define TL_WROWS 256
-#endif
-#ifndef TL_WTOK
-#define TL_WTOK 96
-#endif
 #include "cpu/kernels.h"
 
 #include "cpu/kernel/limits.h"
@@ -26,10 +8,10 @@
 namespace trunkline::cpu::TL_ISA {
 namespace {
 
-/// Two multiply-add units at 3 GHz. Only its ratio to the memory's speed matters.
+/// Two multiply-add units at 3.5 GHz. Only its ratio to the memory's speed matters.
 double peak_flops_per_ns(const Shape& shape) {
   return with_arithmetic(shape.q_dtype, shape.kv_dtype,
-                         []<class Math>(Math) { return 12.0 * kLanes * Math::kPack; });
+                         []<class Math>(Math) { return 14.0 * kLanes * Math::kPack; });
 }
 
 plan::Loop narrow_loop(const Shape& shape) {
@@ -37,32 +19,33 @@ plan::Loop narrow_loop(const Shape& shape) {
           .row_multiple = shape.group() > 2 ? 4 : shape.group(),
           .max_heads = kNarrowHeads,
           .tile_tokens = kNarrowTokens,
-          .flops_per_ns = 0.5 * peak_flops_per_ns(shape)};
+          .flops_per_ns = (kRegisters == 32 ? 0.5 : 0.65) * peak_flops_per_ns(shape)};
 }
 
 plan::Loop wide_loop(const Shape& shape) {
   return {.max_rows = kWideRows,
           .row_multiple = kLanes,
           .max_heads = 1,
-          .tile_tokens = 48,
-          .flops_per_ns = 0.85 * peak_flops_per_ns(shape)};
+          .tile_tokens = kWideTokens / 2,
+          .flops_per_ns = 0.8 * peak_flops_per_ns(shape)};
 }
 
 size_t scratch_bytes(const Shape& shape) {
   return with_arithmetic(shape.q_dtype, shape.kv_dtype, [&]<class Math>(Math) {
     Scratch narrow;
     Scratch wide;
-    NarrowLoop<Math, 4>{shape, narrow};
-    WideLoop<Math>{shape, wide};
+    Problem problem;
+    problem.shape = shape;
+    NarrowLoop<Math, 4>{problem, narrow};
+    WideLoop<Math>{problem, wide};
     return greater(narrow.used(), wide.used());
   });
 }
 
 template <class Loop>
-__attribute__((noinline)) void run(const Job& job, const WorkItem& item, const WorkItem* upcoming,
-                                   void* memory) {
+TL_NOINLINE void run(const Job& job, const WorkItem* item, const WorkItem* end, void* memory) {
   Scratch scratch(memory);
-  Loop(job.problem.shape, scratch).run(job, item, upcoming);
+  Loop(job.problem, scratch).run(job, item, end);
 }
 
 void attend(const Job& job, int32_t share, void* scratch) {
@@ -70,15 +53,14 @@ void attend(const Job& job, int32_t share, void* scratch) {
   const WorkItem* end = job.work.items + job.work.share_begin[share + 1];
   with_arithmetic(shape.q_dtype, shape.kv_dtype, [&]<class Math>(Math) {
     for (const WorkItem* item = job.work.items + job.work.share_begin[share]; item < end; ++item) {
-      const WorkItem* upcoming = item + 1 < end ? item + 1 : nullptr;
       if (!item->narrow) {
-        run<WideLoop<Math>>(job, *item, upcoming, scratch);
+        run<WideLoop<Math>>(job, item, end, scratch);
       } else if (item->rows.size() > 2) {
-        run<NarrowLoop<Math, 4>>(job, *item, upcoming, scratch);
+        run<NarrowLoop<Math, 4>>(job, item, end, scratch);
       } else if (item->rows.size() == 2) {
-        run<NarrowLoop<Math, 2>>(job, *item, upcoming, scratch);
+        run<NarrowLoop<Math, 2>>(job, item, end, scratch);
       } else {
-        run<NarrowLoop<Math, 1>>(job, *item, upcoming, scratch);
+        run<NarrowLoop<Math, 1>>(job, item, end, scratch);
       }
     }
   });
@@ -104,8 +86,7 @@ void merge(const States& states, const Result& result, int64_t token, int64_t he
 void merge_row(const Job& job, const Row& row, Range q_heads) {
   const Shape& shape = job.problem.shape;
   for (int head = q_heads.begin; head < q_heads.end; ++head) {
-    merge(StoredStates{job, row, head}, job.problem.result, row.token, head,
-          shape.v_dim);
+    merge(StoredStates{job, row, head}, job.problem.result, row.token, head, shape.v_dim);
   }
 }
 

@@ -18,7 +18,7 @@ inline float read_memory(const void* memory, size_t bytes, int streams) {
       seen |= step;
     }
   }
-  return across<kLanes>(as<Floats>(seen), [](Floats a, Floats b) { return max(a, b); })[0];
+  return max_across<kLanes>(as<Floats>(seen))[0];
 }
 
 inline float multiply(DType dtype, int64_t* flops) {
@@ -41,16 +41,16 @@ inline float multiply(DType dtype, int64_t* flops) {
     }
     Floats c[kRows][kVectors] = {};
     for (int repeat = 0; repeat < kRepeats; ++repeat) {
-      multiply_add<Math>(
+      multiply_add<Math, 2>(
           c, kSteps, [&](int row, int step) TL_LAMBDA { return a[step][row]; },
-          [&](int step, Floats* to) TL_LAMBDA {
-            TL_UNROLL for (int i = 0; i < kVectors; ++i) to[i] = b[step][i];
-          });
+          [&](int step, Floats* to)
+              TL_LAMBDA { TL_UNROLL for (int i = 0; i < kVectors; ++i) to[i] = b[step][i]; },
+          [](int) {});
     }
     *flops = int64_t{2} * kRepeats * kSteps * kRows * kVectors * kLanes * Math::kPack;
     Floats total = {};
     TL_UNROLL for (int i = 0; i < kRows * kVectors; ++i) total += c[i / kVectors][i % kVectors];
-    return across<kLanes>(total, [](Floats x, Floats y) { return x + y; })[0];
+    return sum_across<kLanes>(total)[0];
   });
 }
 

@@ -1,7 +1,8 @@
 // The loop for a few query rows per KV head, where memory is the limit.
 //
 // K and V go from the cache straight to registers, with dims across the lanes. An item has all the
-// heads of its tokens, so that it reads a page in one sweep, whichever way the page is laid out.
+// heads of its tokens and sweeps them a few tokens at a time, so that it reads a page nearly in the
+// order of its addresses. Reading it head by head is a fifth slower.
 #pragma once
 
 #include "cpu/kernel/item.h"
@@ -9,61 +10,51 @@
 
 namespace trunkline::cpu::TL_ISA {
 
-constexpr int kNarrowRows = TL_NROWS;
-constexpr int kNarrowHeads = TL_NHEADS;
-constexpr int kNarrowTokens = TL_NTOK;
+constexpr int kNarrowRows = 16;
+constexpr int kNarrowHeads = 32;
+constexpr int kNarrowTokens = 16;
 
 /// Takes the rows in blocks of kRows. A vector of scores is kRows rows by kTokens tokens.
 template <class Math, int kRows>
 class NarrowLoop {
  public:
-  NarrowLoop(const Shape& shape, Scratch& scratch)
-      : key_chunks_(count_chunks(shape.qk_dim)),
-        value_vectors_(2 * count_chunks(shape.v_dim)),
-        q_(scratch.take<Floats>(kNarrowHeads * kNarrowRows * key_chunks_ * kKeyVectors<Math>)),
-        o_(scratch.take<Floats>(kNarrowHeads * kNarrowRows * value_vectors_)) {}
+  NarrowLoop(const Problem& problem, Scratch& scratch)
+      : problem_(problem),
+        key_chunks_(count_chunks(problem.shape.qk_dim)),
+        value_chunks_(count_chunks(problem.shape.v_dim)) {
+    const int units = lesser(problem.shape.kv_heads, kNarrowHeads) * kMaxBlocks;
+    units_ = scratch.take<Unit>(units);
+    q_ = scratch.take<Floats>(units * key_chunks_ * kQueryChunk);
+    o_ = scratch.take<Floats>(units * value_chunks_ * kOutputChunk);
+  }
 
-  /// `upcoming` is the item that this thread runs next, if any.
-  void run(const Job& job, const WorkItem& item, const WorkItem* upcoming) {
-    const Problem& problem = job.problem;
-    const ItemRows<Math> rows(job, item);
-    const int heads = item.heads.size();
-    const int blocks = ceil_div(rows.count(), kRows);
+  /// The items from `item` to `end` are this thread's next.
+  void run(const Job& job, const WorkItem* item, const WorkItem* end) {
+    const ItemRows<Math> rows(job, *item);
     const Range unmasked = rows.unmasked();
-    start(rows, heads, blocks);
+    heads_ = item->heads.size();
+    blocks_ = ceil_div(rows.count(), kRows);
+    start(rows);
 
-    Tile tiles[2];
-    tiles[0].find(job, item, item.tokens.begin);
-    for (int turn = 0;; turn ^= 1) {
-      const Tile& tile = tiles[turn];
-      const bool last = tile.tokens.end == item.tokens.end;
-      if (!last) {
-        look_ahead(job, item, tile.tokens.end, tiles[turn ^ 1]);
-      } else if (upcoming != nullptr) {
-        look_ahead(job, *upcoming, upcoming->tokens.begin, tiles[turn ^ 1]);
-      }
-      const bool masked = !unmasked.covers({tile.tokens.begin, tile.tokens.begin + kNarrowTokens});
+    // Short sweeps keep closer to the order of addresses, but load and store O more often.
+    const bool short_sweeps = blocks_ == 1 && heads_ > 1 && has_heads_inside_tokens(problem_.v);
 
-      // Each stage sweeps all heads, so that one head's chain of latencies hides behind the others.
-      for (int head = 0; head < heads; ++head) {
-        for (int block = 0; block < blocks; ++block) {
-          score(problem, tile, head, head * blocks + block, ceil_div(kTokens, blocks));
-        }
-      }
-      for (int head = 0; head < heads; ++head) {
-        for (int block = 0; block < blocks; ++block) {
-          if (masked) apply_mask(masks_[block], tile.tokens.begin, head * blocks + block, problem.prescale);
-          absorb(head * blocks + block, problem.unit.log2);
-        }
-      }
-      for (int head = 0; head < heads; ++head) {
-        for (int block = 0; block < blocks; ++block) {
-          accumulate(problem, tile, head, head * blocks + block, blocks);
-        }
-      }
-      if (last) break;
+    // While a tile's K is read, the scout's V is fetched; while its V is, the scout's next K.
+    Tile scout(job, item, end);
+    const int tile_bytes = heads_ * kNarrowTokens * problem_.shape.kv_bytes();
+    scout.advance(lesser(kLeadBytes / tile_bytes, kMaxLeadTiles));
+
+    for (Tile tile(job, item, item + 1); tile.exists(); tile.advance()) {
+      score(tile, fetching(scout, scout.v, problem_.v, problem_.shape.v_dim, key_chunks_));
+      const int32_t position = tile.tokens.begin;
+      if (!unmasked.covers({position, position + kNarrowTokens})) apply_mask(position);
+      absorb();
+      scout.advance();
+      const Prefetcher keys =
+          fetching(scout, scout.k, problem_.k, problem_.shape.qk_dim, value_chunks_);
+      short_sweeps ? accumulate<kShortSweep>(tile, keys) : accumulate<kNarrowTokens>(tile, keys);
     }
-    finish(rows, heads, blocks);
+    finish(rows);
   }
 
  private:
@@ -72,144 +63,191 @@ class NarrowLoop {
 
   static constexpr int kTokens = kLanes / kRows;
   static constexpr int kScoreVectors = kNarrowTokens / kTokens;
-  static constexpr int kBlocks = kRows < 4 ? 1 : kNarrowRows / kRows;
-  static constexpr int kUnits = kNarrowHeads * kBlocks;  // a unit is a block of rows under a head
+  static constexpr int kMaxBlocks = kRows < 4 ? 1 : kNarrowRows / kRows;
   static constexpr int kAccumulators = kRegisters / 2;
+  static constexpr int kShortSweep = greater(64 / kLanes, kTokens);
+  // Where tiles are small, the scout runs several ahead, to cover the memory's latency.
+  static constexpr int kLeadBytes = 32768;
+  static constexpr int kMaxLeadTiles = 8;
+  static constexpr int kChunkBytes = kChunkDims * sizeof(T);
+  static constexpr int kQueryChunk = kRows * kKeyVectors<Math>;
+  static constexpr int kOutputChunk = kRows * 2;
 
-  void start(const ItemRows<Math>& rows, int heads, int blocks) {
-    for (int block = 0; block < blocks; ++block) {
-      for (int row = 0; row < kRows; ++row) {
-        const Range visible = rows.visible(block * kRows + row);
-        for (int i = 0; i < kTokens; ++i) masks_[block].set(row * kTokens + i, visible);
-        for (int head = 0; head < heads; ++head) {
-          rows.load_query(block * kRows + row, head,
-                          queries(head * blocks + block) + row * kKeyVectors<Math>,
-                          kRows * kKeyVectors<Math>);
-        }
+  /// A block of rows under one head.
+  struct Unit {
+    Floats scores[kScoreVectors];
+    Floats decay;
+    LaneSoftmax softmax;
+  };
+
+  void start(const ItemRows<Math>& rows) {
+    for (int row = 0; row < blocks_ * kRows; ++row) {
+      const QueryRow query = rows.locate(row);
+      for (int i = 0; i < kTokens; ++i) {
+        masks_[row / kRows].set(row % kRows * kTokens + i, query.visible);
+      }
+      for (int head = 0; head < heads_; ++head) {
+        const int unit = head * blocks_ + row / kRows;
+        Floats* q = q_ + unit * key_chunks_ * kQueryChunk + row % kRows * kKeyVectors<Math>;
+        rows.load_query(query, head, q, kQueryChunk);
       }
     }
-    for (int unit = 0; unit < heads * blocks; ++unit) softmax_[unit] = {};
-    std::memset(o_, 0, heads * blocks * kRows * value_vectors_ * sizeof(Floats));
+    for (int unit = 0; unit < heads_ * blocks_; ++unit) units_[unit].softmax = {};
+    std::memset(o_, 0, heads_ * blocks_ * value_chunks_ * kOutputChunk * sizeof(Floats));
   }
 
-  void look_ahead(const Job& job, const WorkItem& item, int32_t begin, Tile& tile) {
-    const Problem& problem = job.problem;
-    tile.find(job, item, begin);
-    const Range heads{0, item.heads.size()};
-    next_k_.aim(tile.k, tile.tokens.size(), problem.k, heads, problem.shape.qk_dim);
-    next_v_.aim(tile.v, tile.tokens.size(), problem.v, heads, problem.shape.v_dim);
+  /// Spreads one side of `scout` over a sweep that reads `chunks` chunks of each row.
+  Prefetcher fetching(const Tile& scout, const T* const* tokens, const PagedArray& cache, int dim,
+                      int chunks) {
+    ahead_.clear();
+    if (scout.exists()) ahead_.add(tokens, scout.tokens.size(), cache, scout.heads(), dim);
+    return ahead_.spread_over(heads_ * blocks_ * kNarrowTokens * chunks * kChunkBytes / kCacheLine);
+  }
+
+  /// Fetches a line for each line that is read, where each step of a loop reads kChunks chunks.
+  template <int kChunks>
+  TL_INLINE static void fetch_for(int step, Prefetcher& prefetcher) {
+    constexpr int kBytes = kChunks * kChunkBytes;
+    if (step * kBytes % kCacheLine < kBytes) {
+      prefetcher.fetch<CacheLevel::l1, ceil_div(kBytes, kCacheLine)>();
+    }
   }
 
   /// S = Q K^T
-  TL_INLINE void score(const Problem& problem, const Tile& tile, int head, int unit, int fetched) {
-    constexpr int kAtOnce = lesser(kAccumulators / kLanes, kScoreVectors);
-    const int64_t offset = head * problem.k.head_stride;
-    const Floats* q = queries(unit);
-    for (int first = 0; first < kScoreVectors; first += kAtOnce) {
-      next_k_.fetch(fetched * kAtOnce);
+  TL_NOINLINE void score(const Tile& tile, const Prefetcher& ahead) {
+    constexpr int kVectors = lesser(kAccumulators / kLanes, kScoreVectors);
+    Prefetcher prefetcher = ahead;
+    for (int first = 0; first < kScoreVectors; first += kVectors) {
       const T* const* keys = tile.k + first * kTokens;
-      Floats sums[kAtOnce][kLanes];
-      TL_UNROLL for (int i = 0; i < kAtOnce * kLanes; ++i) sums[i / kLanes][i % kLanes] = Floats{};
-      for_each_chunk(problem.shape.qk_dim, [&](int64_t chunk, auto dims) TL_LAMBDA {
-        Floats k[kAtOnce * kTokens][kKeyVectors<Math>];
-        TL_UNROLL for (int token = 0; token < kAtOnce * kTokens; ++token) {
-          Math::load_key(keys[token] + offset + chunk * kChunkDims, dims, k[token]);
+      const Floats* q = q_;
+      Unit* unit = units_;
+      for (int head = 0; head < heads_; ++head) {
+        for (int block = 0; block < blocks_; ++block, ++unit, q += key_chunks_ * kQueryChunk) {
+          dot_rows<kVectors>(unit->scores + first, q, keys, head * problem_.k.head_stride,
+                             prefetcher);
         }
-        TL_UNROLL for (int i = 0; i < kKeyVectors<Math>; ++i) {
-          TL_UNROLL for (int row = 0; row < kRows; ++row) {
-            const Floats query = q[(chunk * kRows + row) * kKeyVectors<Math> + i];
-            TL_UNROLL for (int token = 0; token < kAtOnce * kTokens; ++token) {
-              Floats& sum = sums[token / kTokens][row * kTokens + token % kTokens];
-              sum = Math::dot(sum, query, k[token][i]);
-            }
-          }
-        }
-      });
-      TL_UNROLL for (int i = 0; i < kAtOnce; ++i) {
-        scores_[unit][first + i] = sum_each(sums[i]);
       }
     }
   }
 
-  void apply_mask(const LaneMask& mask, int32_t first_position, int unit, float prescale) {
+  template <int kVectors>
+  TL_INLINE void dot_rows(Floats* scores, const Floats* q, const T* const* keys, int64_t offset,
+                          Prefetcher& prefetcher) const {
+    Floats sums[kVectors][kLanes];
+    TL_UNROLL for (int i = 0; i < kVectors * kLanes; ++i) sums[i / kLanes][i % kLanes] = Floats{};
+    for_each_chunk(problem_.shape.qk_dim, [&](int64_t chunk, auto dims) TL_LAMBDA {
+      TL_UNROLL for (int token = 0; token < kVectors * kTokens; ++token) {
+        Floats k[kKeyVectors<Math>];
+        fetch_for<1>(token, prefetcher);
+        Math::load_key(keys[token] + (offset + chunk * kChunkDims), dims, k);
+        TL_UNROLL for (int i = 0; i < kQueryChunk; ++i) {
+          const int row = i / kKeyVectors<Math>;
+          Floats& sum = sums[token / kTokens][row * kTokens + token % kTokens];
+          sum = Math::dot(sum, q[chunk * kQueryChunk + i], k[i % kKeyVectors<Math>]);
+        }
+      }
+    });
+    TL_UNROLL for (int i = 0; i < kVectors; ++i) scores[i] = sum_each(sums[i]);
+  }
+
+  void apply_mask(int32_t first_position) {
     const Ints positions = (lane_numbers() & (kTokens - 1)) + first_position;
-    for (int i = 0; i < kScoreVectors; ++i) {
-      scores_[unit][i] = mask.apply(scores_[unit][i], positions + i * kTokens, prescale);
+    for (int unit = 0; unit < heads_ * blocks_; ++unit) {
+      const LaneMask& mask = masks_[unit % blocks_];
+      for (int i = 0; i < kScoreVectors; ++i) {
+        Floats& scores = units_[unit].scores[i];
+        scores = mask.apply(scores, positions + i * kTokens, problem_.prescale);
+      }
     }
   }
 
-  /// P = 2^(S - max), in place of S
-  TL_INLINE void absorb(int unit, float scale) {
-    Floats* scores = scores_[unit];
-    LaneSoftmax softmax = softmax_[unit];
-    Floats tile_max = scores[0];
-    TL_UNROLL for (int i = 1; i < kScoreVectors; ++i) tile_max = max(tile_max, scores[i]);
-    decay_[unit] =
-        softmax.raise(across<kTokens>(tile_max, [](Floats a, Floats b) { return max(a, b); }), scale);
-    TL_UNROLL for (int i = 0; i < kScoreVectors; ++i) {
-      const Floats weights = exp2(scores[i] - softmax.reference(), scale);
-      softmax.sum += weights;
-      Math::store_neighbours(reinterpret_cast<float*>(scores) + i * kLanes / Math::kPack, weights);
+  /// P = exp(S - max), in place of S
+  void absorb() {
+    const float scale = problem_.unit.log2;
+    for (Unit *unit = units_, *end = unit + heads_ * blocks_; unit < end; ++unit) {
+      Floats* scores = unit->scores;
+      LaneSoftmax softmax = unit->softmax;
+      Floats tile_max = scores[0];
+      TL_UNROLL for (int i = 1; i < kScoreVectors; ++i) tile_max = max(tile_max, scores[i]);
+      unit->decay = softmax.raise(max_across<kTokens>(tile_max), scale);
+      TL_UNROLL for (int i = 0; i < kScoreVectors; ++i) {
+        const Floats weights = exp2(scores[i] - softmax.reference(), scale);
+        softmax.sum += weights;
+        Math::store_neighbours(reinterpret_cast<float*>(scores) + i * kLanes / Math::kPack,
+                               weights);
+      }
+      unit->softmax = softmax;
     }
-    softmax_[unit] = softmax;
   }
 
   /// O = O decay + P V
-  TL_INLINE void accumulate(const Problem& problem, const Tile& tile, int head, int unit,
-                            int blocks) {
-    constexpr int kChunksAtOnce = lesser(kAccumulators / kRows / 2, 4);
-    constexpr unsigned kSteps = kTokens / Math::kPack;  // in a vector of weights
-    const auto* weights = reinterpret_cast<const float*>(scores_[unit]);
-    const int dim = problem.shape.v_dim;
-    const int fetched = ceil_div(kNarrowTokens * kChunksAtOnce * kChunkDims, dim * blocks);
-    const auto add = [&]<int kChunks>(int first, Constant<kChunks>, auto dims) TL_LAMBDA {
-      next_v_.fetch(fetched);
-      const int64_t offset = head * problem.v.head_stride + first * kChunkDims;
-      add_values<Math, kRows, 2 * kChunks>(
-          outputs(unit) + 2 * first, value_vectors_, kNarrowTokens / Math::kPack,
-          [&](int row) TL_LAMBDA { return decay_[unit][row * kTokens]; },
-          [&](int row, size_t step) TL_LAMBDA {
-            return weights[(step / kSteps * kRows + row) * kSteps + step % kSteps];
-          },
-          [&](int step, Floats* v) TL_LAMBDA {
-            TL_UNROLL for (int i = 0; i < kChunks; ++i) {
-              Math::load_values(tile.v + step * Math::kPack, offset + i * kChunkDims, dims,
-                                v + 2 * i);
-            }
-          });
-    };
-    for_each_block<kChunksAtOnce>(dim / kChunkDims, [&](int first, auto chunks) TL_LAMBDA {
-      add(first, chunks, WholeChunk{});
-    });
-    if (dim % kChunkDims != 0) add(dim / kChunkDims, Constant<1>{}, dim % kChunkDims);
-  }
-
-  void finish(const ItemRows<Math>& rows, int heads, int blocks) {
-    for (int head = 0; head < heads; ++head) {
-      for (int row = 0; row < rows.count(); ++row) {
-        const int unit = head * blocks + row / kRows;
-        const int lane = row % kRows * kTokens;
-        const Floats sum =
-            across<kTokens>(softmax_[unit].sum, [](Floats a, Floats b) { return a + b; });
-        rows.finish(row, head, {softmax_[unit].max[lane], sum[lane]},
-                    outputs(unit) + row % kRows * value_vectors_);
+  template <int kSweep>
+  TL_NOINLINE void accumulate(const Tile& tile, const Prefetcher& ahead) {
+    Prefetcher prefetcher = ahead;
+    for (int first = 0; first < kNarrowTokens; first += kSweep) {
+      Floats* o = o_;
+      Unit* unit = units_;
+      for (int head = 0; head < heads_; ++head) {
+        for (int block = 0; block < blocks_; ++block, ++unit, o += value_chunks_ * kOutputChunk) {
+          const auto* weights = reinterpret_cast<const float*>(unit->scores);
+          add_rows<kSweep>(o, unit->decay, weights + first * kRows / Math::kPack, tile.v + first,
+                           head * problem_.v.head_stride, prefetcher);
+          unit->decay = splat(1);
+        }
       }
     }
   }
 
-  Floats* queries(int unit) const { return q_ + unit * key_chunks_ * kRows * kKeyVectors<Math>; }
-  Floats* outputs(int unit) const { return o_ + unit * kRows * value_vectors_; }
+  template <int kSweep>
+  TL_INLINE void add_rows(Floats* o, const Floats& decay, const float* weights,
+                          const T* const* values, int64_t offset, Prefetcher& prefetcher) const {
+    constexpr int kSteps = kSweep / Math::kPack;
+    constexpr int kStepsPerVector = kTokens / Math::kPack;
+    const auto add = [&]<int kChunks>(int64_t first, Constant<kChunks>, auto dims) TL_LAMBDA {
+      add_values<Math, kSteps, kRows, kChunks, kOutputChunk>(
+          o + first * kOutputChunk, kSteps, [&](int row) TL_LAMBDA { return decay[row * kTokens]; },
+          [&](int row, int64_t step) TL_LAMBDA {
+            return weights[(step / kStepsPerVector * kRows + row) * kStepsPerVector +
+                           step % kStepsPerVector];
+          },
+          [&](int64_t step, Floats* v) TL_LAMBDA {
+            TL_UNROLL for (int i = 0; i < kChunks; ++i) {
+              Math::load_values(values + step * Math::kPack, offset + (first + i) * kChunkDims,
+                                dims, v + 2 * i);
+            }
+          },
+          [&](int step) TL_LAMBDA { fetch_for<kChunks * Math::kPack>(step, prefetcher); });
+    };
+    const int dim = problem_.shape.v_dim;
+    for_each_block<lesser(kAccumulators / kRows / 2, 4)>(
+        dim / kChunkDims,
+        [&](int first, auto chunks) TL_LAMBDA { add(first, chunks, WholeChunk{}); });
+    if (dim % kChunkDims != 0) add(dim / kChunkDims, Constant<1>{}, dim % kChunkDims);
+  }
 
+  void finish(const ItemRows<Math>& rows) const {
+    for (int row = 0; row < rows.count(); ++row) {
+      const QueryRow query = rows.locate(row);
+      const int lane = row % kRows * kTokens;
+      for (int head = 0; head < heads_; ++head) {
+        const int unit = head * blocks_ + row / kRows;
+        const LaneSoftmax& softmax = units_[unit].softmax;
+        rows.finish(query, head, {softmax.max[lane], sum_across<kTokens>(softmax.sum)[lane]},
+                    o_ + unit * value_chunks_ * kOutputChunk + row % kRows * 2, kOutputChunk);
+      }
+    }
+  }
+
+  const Problem& problem_;
   int key_chunks_;
-  int value_vectors_;
-  Floats* q_;  // [unit][chunk][row]
-  Floats* o_;  // [unit][row][vector]
-  Floats scores_[kUnits][kScoreVectors];
-  Floats decay_[kUnits];
-  LaneSoftmax softmax_[kUnits];
-  LaneMask masks_[kBlocks];
-  Prefetcher<kNarrowHeads * kNarrowTokens> next_k_;
-  Prefetcher<kNarrowHeads * kNarrowTokens> next_v_;
+  int value_chunks_;
+  int heads_ = 0;
+  int blocks_ = 0;
+  Unit* units_;  // [head][block]
+  Floats* q_;    // [unit][chunk][row]
+  Floats* o_;    // [unit][chunk][row]
+  LaneMask masks_[kMaxBlocks];
+  PrefetchList<kNarrowHeads * kNarrowTokens> ahead_;
 };
 
 }  // namespace trunkline::cpu::TL_ISA

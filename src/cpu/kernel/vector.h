@@ -15,6 +15,8 @@
 
 /// For lambdas in inner loops, whose accumulators stay in registers only if all is inlined.
 #define TL_LAMBDA __attribute__((always_inline))
+#define TL_NOINLINE __attribute__((noinline))
+#define TL_NO_UNROLL _Pragma("GCC unroll 1")
 #define TL_UNROLL _Pragma("GCC unroll 32")
 
 namespace trunkline::cpu::TL_ISA {
@@ -143,10 +145,21 @@ TL_INLINE Floats across(Floats x, Combine combine) {
   }
 }
 
-/// 2^(x unit) for x <= 0, within 2e-7 and exact at 0. NaN stays NaN. Below 2^-100 the result is zero,
-/// which keeps denormals, and their slow arithmetic, out of the products that follow.
+template <int kGroup>
+TL_INLINE Floats max_across(Floats x) {
+  return across<kGroup>(x, [](Floats a, Floats b) { return max(a, b); });
+}
+
+template <int kGroup>
+TL_INLINE Floats sum_across(Floats x) {
+  return across<kGroup>(x, [](Floats a, Floats b) { return a + b; });
+}
+
+/// 2^(x unit) for x <= 0, within 2e-7 and exact at 0. NaN stays NaN. Below 2^-100 the result is
+/// zero, which keeps denormals, and their slow arithmetic, out of the products that follow.
 TL_INLINE Floats exp2(Floats x, float unit) {
-  // Adding 1.5 x 2^23 rounds to an integer and leaves it, with the exponent's bias, in the low bits.
+  // Adding 1.5 x 2^23 rounds to an integer and leaves it, with the exponent's bias, in the low
+  // bits.
   constexpr float kRound = 12582912.0F + 127.0F;
   const Floats shifted = x * unit + kRound;
   const Floats f = x * unit - (shifted - kRound);

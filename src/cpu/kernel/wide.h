@@ -10,155 +10,186 @@
 
 namespace trunkline::cpu::TL_ISA {
 
-constexpr int kWideRows = TL_WROWS;
-constexpr int kWideTokens = TL_WTOK;  // a multiple of every block of tokens in `score`
+constexpr int kWideRows = 256;
+constexpr int kWideTokens = 96;  // a multiple of every block of tokens in `score`
 
 template <class Math>
 class WideLoop {
  public:
-  WideLoop(const Shape& shape, Scratch& scratch)
-      : key_vectors_(count_chunks(shape.qk_dim) * kKeyVectors<Math>),
-        value_chunks_(count_chunks(shape.v_dim)),
-        q_(scratch.take<Floats>(kWideRows * key_vectors_)),
+  WideLoop(const Problem& problem, Scratch& scratch)
+      : problem_(problem),
+        key_vectors_(count_chunks(problem.shape.qk_dim) * kKeyVectors<Math>),
+        value_chunks_(count_chunks(problem.shape.v_dim)),
+        q_(scratch.take<Floats>(round_up(kRowVectors, kPanelVectors) * kLanes * key_vectors_)),
         k_(scratch.take<Floats>(kWideTokens * key_vectors_)),
-        v_(scratch.take<Floats>(value_chunks_ * kChunkStride)),
+        v_(scratch.take<Floats>(value_chunks_ * kValueStride)),
         s_(scratch.take<Floats>(kWideTokens * kPanelVectors)),
-        o_(scratch.take<Floats>(kWideRows * 2 * value_chunks_)) {}
+        o_(scratch.take<Floats>(value_chunks_ * kOutputStride)) {}
 
-  void run(const Job& job, const WorkItem& item, const WorkItem* upcoming) {
-    const Problem& problem = job.problem;
-    const ItemRows<Math> rows(job, item);
+  /// The items from `item` to `end` are this thread's next.
+  void run(const Job& job, const WorkItem* item, const WorkItem* end) {
+    const ItemRows<Math> rows(job, *item);
     const int row_vectors = ceil_div(rows.count(), kLanes);
     const Range unmasked = rows.unmasked();
     start(rows, row_vectors);
 
-    tile_.find(job, item, item.tokens.begin);
-    for (bool last = false; !last;) {
-      const Range tokens = tile_.tokens;
-      convert_tile(problem.shape);
-      last = tokens.end == item.tokens.end;
-      if (!last) {
-        look_ahead(job, item, tokens.end);
-      } else if (upcoming != nullptr) {
-        look_ahead(job, *upcoming, upcoming->tokens.begin);
-      }
-      const int count = round_up(tokens.size(), kTokenMultiple);
-      const bool masked = !unmasked.covers({tokens.begin, tokens.begin + count});
+    for (Tile tile(job, item, end); tile.belongs_to(item);) {
+      const int32_t position = tile.tokens.begin;
+      const int tokens = round_up(tile.tokens.size(), kUnroll * Math::kPack);
+      const bool masked = !unmasked.covers({position, position + tokens});
+      take_keys(tile, tokens);
+      take_values(tile, tokens);
+      tile.advance();
+      start_fetching(tile, rows.count() * tokens);
 
       for_each_block<kPanelVectors>(row_vectors, [&]<int kVectors>(int first, Constant<kVectors>) {
         Floats decay[kVectors];
-        score<kVectors>(first, count);
-        if (masked) apply_mask<kVectors>(first, tokens.begin, count, problem.prescale);
-        absorb<kVectors>(first, count, problem.unit.log2, decay);
-        accumulate(first * kLanes, lesser(rows.count() - first * kLanes, kVectors * kLanes), count,
+        score<kVectors>(first, tokens);
+        if (masked) apply_mask(first, kVectors, position, tokens);
+        absorb<kVectors>(first, tokens, decay);
+        accumulate(first * kLanes, lesser(rows.count() - first * kLanes, kVectors * kLanes), tokens,
                    reinterpret_cast<const float*>(decay));
       });
     }
 
     for (int row = 0; row < rows.count(); ++row) {
       const LaneSoftmax& softmax = softmax_[row / kLanes];
-      rows.finish(row, 0, {softmax.max[row % kLanes], softmax.sum[row % kLanes]}, outputs(row));
+      rows.finish(rows.locate(row), 0, {softmax.max[row % kLanes], softmax.sum[row % kLanes]},
+                  o_ + 2 * row, kOutputStride);
     }
   }
 
  private:
   using T = typename Math::Element;
+  using Tile = KvTile<T, kWideTokens>;
+
+  static constexpr bool kKeysInPlace = sizeof(T) * Math::kPack == sizeof(float);
 
   // Three quarters of the registers accumulate; the rest hold one row of B and one operand of A.
   static constexpr int kAccumulators = kRegisters * 3 / 4;
   static constexpr int kPanelVectors = kRegisters == 32 ? 4 : 3;
   static constexpr int kValueRows = 6;
   static constexpr int kValueChunks = kAccumulators / kValueRows / 2;
-  static constexpr int kTokenMultiple = 2;
-  static constexpr int kSteps = kWideTokens / Math::kPack;
-  static constexpr int kChunkStride = 2 * kSteps + 2;  // off a multiple of 4 kB, for the L1's sets
+  static constexpr int kUnroll = 4;
+  static constexpr int kStepsPerFetch = lesser(32 / (kLanes * Math::kPack), kUnroll);
+
+  // In vectors. The padding keeps them off multiples of 4 kB, which meet in one set of the L1.
+  static constexpr int kRowVectors = kWideRows / kLanes;
+  static constexpr int kValueStride = 2 * kWideTokens / Math::kPack + 4;
+  static constexpr int kOutputStride = 2 * kWideRows + 4;
 
   void start(const ItemRows<Math>& rows, int row_vectors) {
     for (int vector = 0; vector < row_vectors; ++vector) {
       // The buffer for K is free until the first tile.
       for (int lane = 0; lane < kLanes; ++lane) {
-        rows.load_query(vector * kLanes + lane, 0, k_ + lane * key_vectors_, kKeyVectors<Math>);
-        masks_[vector].set(lane, rows.visible(vector * kLanes + lane));
+        const QueryRow query = rows.locate(vector * kLanes + lane);
+        rows.load_query(query, 0, k_ + lane * key_vectors_, kKeyVectors<Math>);
+        masks_[vector].set(lane, query.visible);
       }
       for (int i = 0; i < key_vectors_; ++i) {
         Floats block[kLanes];
-        TL_UNROLL for (int lane = 0; lane < kLanes; ++lane) block[lane] = k_[lane * key_vectors_ + i];
+        TL_UNROLL for (int lane = 0; lane < kLanes; ++lane) block[lane] =
+            k_[lane * key_vectors_ + i];
         transpose(block);
-        Floats* to = queries(vector) + i * kLanes;
-        TL_UNROLL for (int lane = 0; lane < kLanes; ++lane) to[lane] = block[lane];
+        Floats* to = queries(vector) + i * kLanes * kPanelVectors;
+        TL_UNROLL for (int lane = 0; lane < kLanes; ++lane) to[lane * kPanelVectors] = block[lane];
       }
       softmax_[vector] = {};
     }
-    std::memset(o_, 0, rows.count() * 2 * value_chunks_ * sizeof(Floats));
-    // Enough to fetch a whole tile in the first three quarters of the work on the one before.
-    fetched_ = ceil_div(kAccumulators * 4, row_vectors * 3);
+    for (int chunk = 0; chunk < value_chunks_; ++chunk) {
+      std::memset(o_ + chunk * kOutputStride, 0, 2 * rows.count() * sizeof(Floats));
+    }
   }
 
-  void convert_tile(const Shape& shape) {
-    const int count = round_up(tile_.tokens.size(), kTokenMultiple);
-    for (int token = 0; token < lesser(round_up(count, kAccumulators), kWideTokens); ++token) {
-      const T* from = tile_.k[token];
+  /// K is read where it lies if its elements are operands already.
+  TL_NOINLINE void take_keys(const Tile& tile, int tokens) {
+    const int scored = lesser(round_up(tokens, kAccumulators), kWideTokens);
+    for (int token = 0; token < scored; ++token) {
+      const T* from = tile.k[token];
       Floats* to = k_ + token * key_vectors_;
-      for_each_chunk(shape.qk_dim, [&](int chunk, auto dims) TL_LAMBDA {
+      keys_[token] = kKeysInPlace ? static_cast<const void*>(from) : to;
+      if constexpr (kKeysInPlace) continue;
+      for_each_chunk(problem_.shape.qk_dim, [&](int64_t chunk, auto dims) TL_LAMBDA {
         Math::load_key(from + chunk * kChunkDims, dims, to + chunk * kKeyVectors<Math>);
       });
     }
-    for (int step = 0; step < count / Math::kPack; ++step) {
+  }
+
+  TL_NOINLINE void take_values(const Tile& tile, int tokens) {
+    for (int step = 0; step < tokens / Math::kPack; ++step) {
+      const T* const from[] = {tile.v[step * Math::kPack], tile.v[(step + 1) * Math::kPack - 1]};
       Floats* to = v_ + 2 * step;
-      for_each_chunk(shape.v_dim, [&](int chunk, auto dims) TL_LAMBDA {
-        Math::load_values(tile_.v + step * Math::kPack, chunk * kChunkDims, dims,
-                          to + chunk * kChunkStride);
+      for_each_chunk(problem_.shape.v_dim, [&](int64_t chunk, auto dims) TL_LAMBDA {
+        Math::load_values(from, chunk * kChunkDims, dims, to + chunk * kValueStride);
       });
     }
   }
 
-  void look_ahead(const Job& job, const WorkItem& item, int32_t begin) {
-    const Problem& problem = job.problem;
-    tile_.find(job, item, begin);
-    next_k_.aim(tile_.k, tile_.tokens.size(), problem.k, {0, 1}, problem.shape.qk_dim);
-    next_v_.aim(tile_.v, tile_.tokens.size(), problem.v, {0, 1}, problem.shape.v_dim);
+  /// Spreads the fetching of `next` over most of the products that give and use `scores` scores.
+  void start_fetching(const Tile& next, int scores) {
+    ahead_.clear();
+    if (next.exists()) {
+      ahead_.add(next.k, next.tokens.size(), problem_.k, 1, problem_.shape.qk_dim);
+      ahead_.add(next.v, next.tokens.size(), problem_.v, 1, problem_.shape.v_dim);
+    }
+    const int dots = scores * (key_vectors_ + value_chunks_ * kKeyVectors<Math>);
+    prefetcher_ = ahead_.spread_over(dots / (kAccumulators * kStepsPerFetch) * 7 / 8 + 1);
+  }
+
+  TL_INLINE static auto fetch_with(Prefetcher& prefetcher) {
+    return [&](int step) TL_LAMBDA {
+      if (step % kStepsPerFetch == 0) prefetcher.fetch<CacheLevel::l2>();
+    };
   }
 
   /// S^T = K Q^T, for kVectors vectors of rows from `first`
   template <int kVectors>
-  void score(int first, int count) {
-    constexpr int kTokens = kAccumulators / kVectors;
-    const int steps = key_vectors_ * kLanes;
+  TL_NOINLINE void score(int first, int tokens) {
+    constexpr int kTokens = lesser(kAccumulators / kVectors, 12);  // each takes a general register
+    const int steps = kKeysInPlace ? problem_.shape.qk_dim / Math::kPack : key_vectors_ * kLanes;
     const Floats* q = queries(first);
-    for (int token = 0; token < count; token += kTokens) {
-      next_k_.fetch(fetched_);
-      const auto* k = reinterpret_cast<const float*>(k_ + token * key_vectors_);
+    Prefetcher prefetcher = prefetcher_;
+    for (int token = 0; token < tokens; token += kTokens) {
       Floats c[kTokens][kVectors];
-      TL_UNROLL for (int i = 0; i < kAccumulators; ++i) c[i / kVectors][i % kVectors] = Floats{};
-      multiply_add<Math>(
-          c, steps, [&](int64_t row, int64_t step) TL_LAMBDA { return k[row * steps + step]; },
+      TL_UNROLL for (int i = 0; i < kTokens * kVectors; ++i) c[i / kVectors][i % kVectors] =
+          Floats{};
+      const float* k[kTokens];
+      TL_UNROLL for (int i = 0; i < kTokens; ++i) k[i] =
+          static_cast<const float*>(keys_[token + i]);
+      multiply_add<Math, kUnroll>(
+          c, steps, [&](int row, int64_t step) TL_LAMBDA { return load<float>(k[row] + step); },
           [&](int64_t step, Floats* b) TL_LAMBDA {
-            TL_UNROLL for (int64_t i = 0; i < kVectors; ++i) b[i] = q[i * steps + step];
-          });
+            TL_UNROLL for (int i = 0; i < kVectors; ++i) b[i] = q[step * kPanelVectors + i];
+          },
+          fetch_with(prefetcher));
       Floats* s = scores(token);
-      TL_UNROLL for (int i = 0; i < kAccumulators; ++i) {
+      TL_UNROLL for (int i = 0; i < kTokens * kVectors; ++i) {
         s[i / kVectors * kPanelVectors + i % kVectors] = c[i / kVectors][i % kVectors];
       }
     }
+    prefetcher_ = prefetcher;
   }
 
-  template <int kVectors>
-  void apply_mask(int first, int32_t first_position, int count, float prescale) {
-    for (int token = 0; token < count; ++token) {
-      for (int i = 0; i < kVectors; ++i) {
+  void apply_mask(int first, int vectors, int32_t first_position, int tokens) {
+    for (int token = 0; token < tokens; ++token) {
+      for (int i = 0; i < vectors; ++i) {
         Floats& s = scores(token)[i];
-        s = masks_[first + i].apply(s, Ints{} + (first_position + token), prescale);
+        s = masks_[first + i].apply(s, Ints{} + (first_position + token), problem_.prescale);
       }
     }
   }
 
-  /// P^T = 2^(S^T - max), in place of S^T
+  /// P^T = exp(S^T - max), in place of S^T
   template <int kVectors>
-  void absorb(int first, int count, float scale, Floats* decay) {
+  TL_NOINLINE void absorb(int first, int tokens, Floats* decay) {
+    const float scale = problem_.unit.log2;
+    Floats* s = s_;
     Floats tile_max[kVectors];
     TL_UNROLL for (int i = 0; i < kVectors; ++i) tile_max[i] = splat(-kInfinity);
-    for (int token = 0; token < count; ++token) {
-      TL_UNROLL for (int i = 0; i < kVectors; ++i) tile_max[i] = max(tile_max[i], scores(token)[i]);
+    for (int token = 0; token < tokens; token += 2) {
+      TL_UNROLL for (int i = 0; i < kVectors; ++i) {
+        tile_max[i] = max(tile_max[i], max(scores(token)[i], scores(token + 1)[i]));
+      }
     }
     Floats reference[kVectors];
     Floats sum[kVectors];
@@ -167,8 +198,7 @@ class WideLoop {
       reference[i] = softmax_[first + i].reference();
       sum[i] = Floats{};
     }
-    Floats* s = s_;
-    for (int step = 0; step < count / Math::kPack; ++step) {
+    for (int step = 0; step < tokens / Math::kPack; ++step) {
       TL_UNROLL for (int i = 0; i < kVectors; ++i) {
         Floats weights[Math::kPack];
         TL_UNROLL for (int j = 0; j < Math::kPack; ++j) {
@@ -182,44 +212,48 @@ class WideLoop {
   }
 
   /// O = O decay + P V, for the panel's `rows` rows from `first_row`
-  void accumulate(int first_row, int rows, int count, const float* decay) {
-    const auto* p = reinterpret_cast<const float*>(s_);
-    for_each_block<kValueChunks>(value_chunks_, [&]<int kChunks>(int chunk, Constant<kChunks>) {
-      const Floats* v = v_ + chunk * kChunkStride;
-      for_each_block<kValueRows>(rows, [&]<int kRows>(int row, Constant<kRows>) {
-        next_v_.fetch(fetched_);
-        add_values<Math, kRows, 2 * kChunks>(
-            outputs(first_row + row) + 2 * chunk, 2 * value_chunks_, count / Math::kPack,
-            [&](int i) TL_LAMBDA { return decay[row + i]; },
-            [&](int64_t i, int64_t step) TL_LAMBDA {
-              return p[step * kPanelVectors * kLanes + row + i];
-            },
-            [&](int64_t step, Floats* b) TL_LAMBDA {
-              TL_UNROLL for (int i = 0; i < 2 * kChunks; ++i) {
-                b[i] = v[i / 2 * kChunkStride + 2 * step + i % 2];
-              }
-            });
-      });
-    });
+  TL_NOINLINE void accumulate(int first_row, int rows, int tokens, const float* decay) {
+    Prefetcher prefetcher = prefetcher_;
+    for_each_block<kValueChunks>(
+        value_chunks_, [&]<int kChunks>(int chunk, Constant<kChunks>) TL_LAMBDA {
+          const Floats* v = v_ + chunk * kValueStride;
+          for_each_block<kValueRows>(rows, [&]<int kRows>(int row, Constant<kRows>) TL_LAMBDA {
+            const float* p = reinterpret_cast<const float*>(s_) + row;
+            add_values<Math, kUnroll, kRows, kChunks, kOutputStride>(
+                o_ + chunk * kOutputStride + 2 * (first_row + row), tokens / Math::kPack,
+                [&](int i) TL_LAMBDA { return decay[row + i]; },
+                [&](int i, int64_t step) TL_LAMBDA { return p[step * kPanelVectors * kLanes + i]; },
+                [&](int64_t step, Floats* b) TL_LAMBDA {
+                  TL_UNROLL for (int i = 0; i < 2 * kChunks; ++i) {
+                    b[i] = v[i / 2 * kValueStride + 2 * step + i % 2];
+                  }
+                },
+                fetch_with(prefetcher));
+          });
+        });
+    prefetcher_ = prefetcher;
   }
 
-  Floats* queries(int row_vector) const { return q_ + row_vector * key_vectors_ * kLanes; }
-  Floats* scores(int token) const { return s_ + token * kPanelVectors; }
-  Floats* outputs(int row) const { return o_ + row * 2 * value_chunks_; }
+  Floats* queries(int row_vector) const {
+    const int in_panel = row_vector % kPanelVectors;
+    return q_ + (row_vector - in_panel) * key_vectors_ * kLanes + in_panel;
+  }
 
+  Floats* scores(int token) const { return s_ + token * kPanelVectors; }
+
+  const Problem& problem_;
   int key_vectors_;
   int value_chunks_;
-  Floats* q_;  // [vector of rows][step]
-  Floats* k_;  // [token][vector]
+  Floats* q_;  // [panel][step][vector of rows]
+  Floats* k_;  // [token][vector of dims]
   Floats* v_;  // [chunk][step][2]
   Floats* s_;  // [token][vector of rows]
-  Floats* o_;  // [row][vector]
-  LaneSoftmax softmax_[kWideRows / kLanes];
-  LaneMask masks_[kWideRows / kLanes];
-  KvTile<T, kWideTokens> tile_;
-  Prefetcher<kWideTokens> next_k_;
-  Prefetcher<kWideTokens> next_v_;
-  int fetched_ = 0;  // rows of the next tile, per block of a product
+  Floats* o_;  // [chunk][row][2]
+  const void* keys_[kWideTokens];
+  LaneSoftmax softmax_[kRowVectors];
+  LaneMask masks_[kRowVectors];
+  PrefetchList<2 * kWideTokens> ahead_;
+  Prefetcher prefetcher_;
 };
 
 }  // namespace trunkline::cpu::TL_ISA

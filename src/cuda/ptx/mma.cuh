@@ -23,10 +23,10 @@ TL_DEVICE void load_matrices_transposed(uint32_t (&matrices)[4], const void* row
                : "memory");
 }
 
-#define TL_MMA(type)                                                                   \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                           \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"           \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                 \
+#define TL_MMA(type)                                                         \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
 /// D (16x8, 4 registers) += A (16x16, 4 registers) B (16x8, 2 registers).

@@ -32,7 +32,8 @@ TL_DEVICE void do_math(const Params& params, Shared<kDim>& shared, int group, in
 
 /// kDim is both head dims, padded. The loaders fill the padding with zeros.
 template <class T, int kDim>
-__global__ void __launch_bounds__(kBlockThreads, 1) attend_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kBlockThreads, 1)
+    attend_kernel(const __grid_constant__ Params params) {
   auto& shared = *static_cast<Shared<kDim>*>(ptx::dynamic_shared());
   const int warp = ptx::shuffle(ptx::thread_index() / kWarpSize, 0);
   shared.init_barriers(ptx::thread_index());
@@ -128,7 +129,8 @@ void attend(const Job& job, cudaStream_t stream) {
   const Shape& shape = problem.shape;
   Params params{};
   params.job = job;
-  params.q_aligned = rows_are_aligned(problem.q.data, problem.q.token_stride | problem.q.head_stride);
+  params.q_aligned =
+      rows_are_aligned(problem.q.data, problem.q.token_stride | problem.q.head_stride);
   params.kv_aligned = rows_are_aligned(problem.k) && rows_are_aligned(problem.v);
   params.has_maps =
       params.kv_aligned && shape.page_size >= kStripRows &&

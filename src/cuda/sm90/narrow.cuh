@@ -42,7 +42,8 @@ class NarrowLoop {
   TL_DEVICE void add_scores(float (&s)[kTokens / 2], const KvTile& keys) const {
     const uint32_t lane = lane_index();
     const uint32_t q_place = KvTile::place(warp_ * kWarpRows + lane % 16, lane / 16);
-    const uint32_t k_place = KvTile::place(warp_ * kTokens + lane / 16 * 8 + lane % 8, lane / 8 % 2);
+    const uint32_t k_place =
+        KvTile::place(warp_ * kTokens + lane / 16 * 8 + lane % 8, lane / 8 % 2);
 #pragma unroll
     for (int dim = 0; dim < kDim; dim += kStep) {
       uint32_t q[4];

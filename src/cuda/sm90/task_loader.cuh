@@ -52,7 +52,8 @@ class TaskLoader {
   TL_DEVICE LocatedRow locate(const WorkItem& item, int first_row, int index) const {
     const Problem& problem = params_.job.problem;
     const WarpRows warp = rows_of(item, first_row, index / kWarpRows);
-    if (index % kWarpRows >= warp.rows.size()) return {{{0, INT32_MAX}, Destination::none()}, nullptr};
+    if (index % kWarpRows >= warp.rows.size())
+      return {{{0, INT32_MAX}, Destination::none()}, nullptr};
     const uint32_t packed = warp.rows.begin + index % kWarpRows;
     const uint32_t group = problem.shape.group();
     const Row& row = params_.job.work.rows[packed / group];

@@ -36,11 +36,10 @@ bool describe_cache(CUtensorMap& map, const PagedArray& cache, const Shape& shap
   const cuuint32_t box[] = {static_cast<cuuint32_t>(box_columns),
                             static_cast<cuuint32_t>(box_tokens), 1, 1};
   const cuuint32_t steps[] = {1, 1, 1, 1};
-  return encode != nullptr &&
-         encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, cache.data, extents, stride_bytes, box,
-                steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+  return encode != nullptr && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, cache.data, extents,
+                                     stride_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                     CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
 }  // namespace trunkline::cuda::sm90

@@ -33,9 +33,7 @@ struct alignas(1024) Tile {
   }
 
   /// For wgmma: all rows by the 16 columns from `column`, which the product sums over (K-major).
-  TL_DEVICE uint64_t across_columns(int column) const {
-    return describe(0, column, 16);
-  }
+  TL_DEVICE uint64_t across_columns(int column) const { return describe(0, column, 16); }
 
   /// For wgmma: the 16 rows from `row`, which the product sums over, by the columns from `column`,
   /// a multiple of 64 (MN-major).
@@ -49,7 +47,8 @@ struct alignas(1024) Tile {
   TL_DEVICE uint64_t describe(int row, int column, uint32_t leading_bytes) const {
     constexpr uint64_t kStrideBytes = 8 * sizeof(panels[0][0]);
     constexpr uint64_t kSwizzle128 = 1;
-    const uint32_t offset = (column / kPanelColumns * kRows + row) * kPanelColumns + column % kPanelColumns;
+    const uint32_t offset =
+        (column / kPanelColumns * kRows + row) * kPanelColumns + column % kPanelColumns;
     // All that varies is in the low word, which keeps the arithmetic in 32 bits.
     const uint32_t low = ((ptx::shared_address(this) & 0x3FFFF) >> 4) + (leading_bytes >> 4 << 16) +
                          offset / kChunkColumns;

@@ -1,0 +1,116 @@
+// Asks for the cache's lines ahead of their use. The hardware cannot: it knows neither the next
+// page nor the stride between heads.
+//
+// The requests must trickle out between multiplications. A CPU drops those that find its miss
+// queue full, and in bursts of 32 lines a Zen 5 keeps only half of its bandwidth.
+#pragma once
+
+#include "core/problem.h"
+#include "cpu/kernel/vector.h"
+
+namespace trunkline::cpu::TL_ISA {
+
+constexpr int kCacheLine = 64;
+
+enum class CacheLevel { l2 = 2, l1 = 3 };  // as __builtin_prefetch numbers them
+
+TL_INLINE bool has_heads_inside_tokens(const PagedArray& cache) {
+  return __builtin_llabs(cache.head_stride) <= __builtin_llabs(cache.token_stride);
+}
+
+/// Walks a list of address ranges. It is small, so that a loop can keep a copy in registers.
+class Prefetcher {
+ public:
+  struct Run {
+    uintptr_t at;
+    uintptr_t end;
+  };
+
+  Prefetcher() = default;
+
+  /// Moves `step` bytes, at most a line, with each `fetch`. After `last` it stands still.
+  TL_INLINE Prefetcher(const Run* first, const Run* last, uintptr_t step)
+      : run_(*first), next_(first + 1), last_(last), step_(first == last ? 0 : step) {}
+
+  template <CacheLevel kLevel, int kTimes = 1>
+  TL_INLINE void fetch() {
+    TL_UNROLL for (int i = 0; i < kTimes; ++i) {
+      // Asking twice for a line takes two places in the queue, so a step that stays on its line
+      // asks for something at hand. That is cheaper than a branch with no steady rhythm.
+      const bool is_new = run_.at % kCacheLine < step_;
+      const uintptr_t line = is_new ? run_.at : reinterpret_cast<uintptr_t>(next_);
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): the line may start before the array
+      __builtin_prefetch(reinterpret_cast<const void*>(line), 0, static_cast<int>(kLevel));
+      run_.at += step_;
+      if (__builtin_expect(run_.at >= run_.end, 0)) {
+        if (next_ == last_) step_ = 0;
+        run_ = *next_++;
+      }
+    }
+  }
+
+ private:
+  Run run_;
+  const Run* next_;
+  const Run* last_;
+  uintptr_t step_;
+};
+
+/// The memory of up to kRows rows of a cache, as ranges in the order of their addresses.
+template <int kRows>
+class PrefetchList {
+ public:
+  void clear() {
+    count_ = 0;
+    bytes_ = 0;
+  }
+
+  /// Adds `heads` heads of each of `count` tokens.
+  template <class T>
+  void add(const T* const* tokens, int count, const PagedArray& cache, int heads, int64_t dim) {
+    // A run takes in all heads, or all tokens of a page, where those lie end to end.
+    const bool joins_heads = heads == 1 || cache.head_stride == dim;
+    const int64_t length = joins_heads ? heads * dim : dim;
+    const bool joins_tokens = cache.token_stride == length;
+    const bool heads_outer = !has_heads_inside_tokens(cache);
+    Prefetcher::Run* run = runs_ + count_;
+    uintptr_t bytes = bytes_;
+    const auto add_run = [&](const T* row, int64_t elements) TL_LAMBDA {
+      *run = {reinterpret_cast<uintptr_t>(row) / kCacheLine * kCacheLine,
+              round_up(reinterpret_cast<uintptr_t>(row + elements), kCacheLine)};
+      bytes += run->end - run->at;
+      ++run;
+    };
+    if (joins_heads && !joins_tokens) {
+      for (int token = 0; token < count; ++token) add_run(tokens[token], length);
+    } else {
+      const int64_t token_stride = cache.token_stride;
+      for (int first = 0, end = 1; first < count; first = end++) {
+        while ((heads_outer || joins_tokens) && end < count &&
+               tokens[end] == tokens[end - 1] + token_stride)
+          ++end;
+        const int joined = joins_tokens ? end - first : 1;
+        for (int head = 0; head < (joins_heads ? 1 : heads); ++head) {
+          for (int token = first; token < end; token += joined) {
+            add_run(tokens[token] + head * cache.head_stride, joined * length);
+          }
+        }
+      }
+    }
+    count_ = static_cast<int>(run - runs_);
+    bytes_ = bytes;
+  }
+
+  /// A walk that is complete after `fetches` calls, if a line for each is enough.
+  Prefetcher spread_over(int fetches) {
+    runs_[count_] = {reinterpret_cast<uintptr_t>(this), UINTPTR_MAX};
+    return {runs_, runs_ + count_, lesser<uintptr_t>(ceil_div(bytes_, fetches), kCacheLine)};
+  }
+
+ private:
+  Prefetcher::Run runs_[kRows + 1];
+  int count_ = 0;
+  uintptr_t bytes_ = 0;
+};
+
+}  // namespace trunkline::cpu::TL_ISA
