@@ -153,23 +153,39 @@ TL_PORTABLE Row* list_rows(Executor& exec, const Requests& requests, const Fores
 struct Cells {
   Cell* each;
   int32_t count;
-  const int64_t* first_of_span;
 };
 
+/// The spans in the order of the axis: shared ones first, the widest foremost. So the compute-bound
+/// work falls to the first workers while the others stream, and the chunks of the widest span
+/// start where shares do. The low half of an entry is the span's index.
 template <class Executor>
-TL_PORTABLE Cells make_cells(Executor& exec, const Spans& spans, const Row* rows,
-                             const Shape& shape, int32_t forced_splits) {
-  const int64_t* first = exec.scan(spans.count, [&](int32_t i) {
-    spans[i].chunks = Chunks(spans[i], spans.share_cost, forced_splits).count();
-    return int64_t{spans[i].chunks} * spans[i].columns(shape);
+TL_PORTABLE const int64_t* order_spans(Executor& exec, const Forest& forest, const Spans& spans) {
+  auto* keys = exec.template allocate<int64_t>(spans.count);
+  exec.for_each(spans.count,
+                [&](int32_t i) { keys[i] = (kMaxQueryHeads - spans[i].rows.size()) << 32 | i; });
+  exec.sort(keys, static_cast<int32_t>(spans.first_of_node[forest.size]));
+  return keys;
+}
+
+template <class Executor>
+TL_PORTABLE Cells make_cells(Executor& exec, const Forest& forest, const Spans& spans,
+                             const Row* rows, const Shape& shape, int32_t forced_splits) {
+  const int64_t* order = order_spans(exec, forest, spans);
+  const int64_t* first = exec.scan(spans.count, [&](int32_t place) {
+    Span& span = spans[static_cast<int32_t>(order[place])];
+    span.chunks = Chunks(span, spans.share_cost, forced_splits).count();
+    return int64_t{span.chunks} * span.columns(shape);
   });
   Cell* cells = exec.template allocate<Cell>(first[spans.count]);
-  exec.for_each_team(spans.count, [&](int32_t i, const auto& team) {
-    const Span& span = spans[i];
+  exec.for_each_team(spans.count, [&](int32_t place, const auto& team) {
+    const auto i = static_cast<int32_t>(order[place]);
+    Span& span = spans[i];
+    const Range own{static_cast<int32_t>(first[place]), static_cast<int32_t>(first[place + 1])};
+    team.once([&] { span.cells = own; });
     const Chunks chunks(span, spans.share_cost, forced_splits);
     const int32_t row_tiles = span.row_tiles();
     const int32_t columns = span.columns(shape);
-    team.for_each(span.chunks * columns, [&](int32_t index) {
+    team.for_each(own.size(), [&](int32_t index) {
       const int32_t chunk = index / columns;
       const int32_t head = index % columns / row_tiles * span.block_heads;
       const int32_t row = span.rows.begin + index % row_tiles * span.tile_rows;
@@ -180,10 +196,10 @@ TL_PORTABLE Cells make_cells(Executor& exec, const Spans& spans, const Row* rows
                 .rows = {row, lesser(row + span.tile_rows, span.rows.end)},
                 .cost = greater<Cost>(chunks.cost(chunk), 1)};
       clip_to_mask(cell, rows, shape.group());
-      cells[first[i] + index] = cell;
+      cells[own.begin + index] = cell;
     });
   });
-  return {cells, static_cast<int32_t>(first[spans.count]), first};
+  return {cells, static_cast<int32_t>(first[spans.count])};
 }
 
 /// A row's states follow its path from the root, and each span's follow its tokens. That fixes the
@@ -238,7 +254,7 @@ TL_PORTABLE Work schedule(Executor& exec, const Requests& requests, const Forest
                           const Spans& spans, const Shape& shape, const Mask& mask,
                           int32_t forced_splits) {
   Row* rows = detail::list_rows(exec, requests, forest, mask);
-  const detail::Cells cells = detail::make_cells(exec, spans, rows, shape, forced_splits);
+  const detail::Cells cells = detail::make_cells(exec, forest, spans, rows, shape, forced_splits);
 
   const Cost* starts = exec.scan(cells.count, [&](int32_t i) { return cells.each[i].cost; });
   const detail::Axis axis{starts[cells.count], spans.shares, spans.tapers};
@@ -252,7 +268,7 @@ TL_PORTABLE Work schedule(Executor& exec, const Requests& requests, const Forest
     return static_cast<int32_t>(first_item[cell + 1] - first_item[cell]);
   };
   exec.for_each(spans.count, [&](int32_t i) {
-    for (int64_t cell = cells.first_of_span[i]; cell < cells.first_of_span[i + 1]; ++cell) {
+    for (int32_t cell = spans[i].cells.begin; cell < spans[i].cells.end; ++cell) {
       spans[i].states_per_chunk = greater(spans[i].states_per_chunk, parts_of(cell));
     }
   });

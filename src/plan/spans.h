@@ -26,9 +26,11 @@ struct Span {
   Cost fixed_cost = 0;   ///< of any item of it
   Cost column_cost = 0;  ///< of a whole column as one item
 
-  int32_t first_state = 0;  ///< among the states of each of its rows
-  int32_t chunks = 1;       ///< see schedule.h
+  // Set by schedule.h.
+  Range cells{};
+  int32_t chunks = 1;
   int32_t states_per_chunk = 0;
+  int32_t first_state = 0;  ///< among the states of each of its rows
 
   TL_INLINE int32_t row_tiles() const { return ceil_div(rows.size(), tile_rows); }
   TL_INLINE int32_t head_blocks(const Shape& shape) const {
@@ -116,8 +118,6 @@ TL_PORTABLE void price(Executor& exec, Spans& spans, const Shape& shape, const C
 
 }  // namespace detail
 
-/// Shared spans come first. So they fall to the first workers, and run while the others stream the
-/// private ones.
 template <class Executor>
 TL_PORTABLE Spans make_spans(Executor& exec, const Forest& forest, const Shape& shape,
                              const CostModel& model) {

@@ -7,7 +7,7 @@ import numpy as np
 
 import trunkline as tl
 from trunkline.bench.case import DTYPES
-from trunkline.bench.devices import BenchDevice, clock
+from trunkline.bench.devices import BenchDevice, Call, clock
 from trunkline.bench.forest import PAGE_TOKENS, Forest, Paging
 from trunkline.bench.workloads import Heads, requests_of
 
@@ -30,6 +30,11 @@ def planning_seconds(plan: tl.Plan, paging: Paging) -> float:
     return clock([partial(plan.update, paging.block_table, paging.seq_lens)] * 21)[0]
 
 
+def _and_drop(create: Call) -> None:
+    """As a serving loop does. The next plan then reuses this one's memory."""
+    create()
+
+
 def host_costs(device: BenchDevice, dtype: str) -> list[HostCost]:
     heads, element = Heads(), DTYPES[dtype]
     page = np.zeros((PAGE_TOKENS, heads.kv_heads, heads.qk_dim), element)
@@ -42,7 +47,8 @@ def host_costs(device: BenchDevice, dtype: str) -> list[HostCost]:
         cache = device.repeat(page, forest.pages)
         inputs = (q, cache, cache, paging.block_table, paging.seq_lens)
         create = partial(tl.plan, *inputs)
-        costs.append(HostCost("tl.plan", batch, clock([create] * 7)[0]))
+        costs.append(HostCost("tl.plan, in fresh memory", batch, clock([create] * 7)[0]))
+        costs.append(HostCost("tl.plan", batch, clock([partial(_and_drop, create)] * 21)[0]))
         costs.append(HostCost("plan.update", batch, planning_seconds(create(), paging)))
 
     # With next to nothing to compute, the time of a call bounds its overhead.

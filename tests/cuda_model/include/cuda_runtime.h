@@ -25,6 +25,7 @@ struct alignas(16) uint4 { unsigned x, y, z, w; };
 // clang-format on
 
 struct dim3 {
+  // NOLINTNEXTLINE(google-explicit-constructor): as in CUDA
   constexpr dim3(unsigned count = 1) : x(count) {}
   unsigned x;
 };

@@ -113,8 +113,10 @@ class Instruction : public testing::TestWithParam<int> {
 #endif
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument names a class
 #define TL_INSTRUCTION_SUITE(Suite)    \
   class Suite : public Instruction {}; \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::Range(0, Instruction::kRuns))
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace trunkline::cuda_model
