@@ -46,7 +46,7 @@ struct Work {
   int64_t state_count = 0;  ///< per query head
 };
 
-/// Partial states, [state][q_head].
+/// Partial states, [row][q_head][state], so that the merge reads them in one sweep.
 struct Workspace {
   float* vectors = nullptr;
   Softmax* softmaxes = nullptr;
@@ -62,13 +62,13 @@ struct Workspace {
   }
 
   TL_INLINE static int64_t index(const Shape& shape, const Row& row, int64_t state, int q_head) {
-    return (row.first_state + state) * shape.q_heads + q_head;
+    return row.first_state * shape.q_heads + int64_t{q_head} * row.states + state;
   }
 
   /// Stores the softmax of the state at `index`, and marks the `spare` states after it empty.
-  TL_INLINE void store(const Shape& shape, int64_t index, int32_t spare, Softmax softmax) const {
+  TL_INLINE void store(int64_t index, int32_t spare, Softmax softmax) const {
     softmaxes[index] = softmax;
-    for (int64_t i = 1; i <= spare; ++i) softmaxes[index + i * shape.q_heads] = {};
+    for (int64_t i = 1; i <= spare; ++i) softmaxes[index + i] = {};
   }
 
   TL_INLINE float* vector(const Shape& shape, int64_t index) const {

@@ -44,6 +44,8 @@ class Runner final : public plan::Runner {
             .min_share_ns = 20000,
             .crowded_bytes_per_ns = 20,
             .alone_bytes_per_ns = 30,
+            .reread_bytes_per_ns = 60,
+            .state_bytes_per_ns = 15,
             .item_ns = 500};
   }
 
@@ -58,12 +60,12 @@ class Runner final : public plan::Runner {
   }
 
   void run(const Problem& problem, Stream /*stream*/) override {
-    constexpr int32_t kMergedHeads = 16;
     const Kernels& kernels = *isa_.kernels;
     const Job job{problem, work_, Workspace::in(states_.get(), shape_, work_)};
-    const int32_t head_blocks = ceil_div(shape_.q_heads, kMergedHeads);
+    const int32_t vectors = work_.row_count * shape_.q_heads;
+    const int32_t per_merge = ceil_div(vectors, work_.shares);
     Tickets shares(work_.shares);
-    Tickets merges(int64_t{work_.row_count} * head_blocks);
+    Tickets merges(ceil_div(vectors, per_merge));
 
     // Any thread may run any share: each item has its own states, so the bits do not depend on it.
     in_parallel(std::min(threads_, thread_limit()), [&](int thread, auto wait_for_all) {
@@ -73,10 +75,8 @@ class Runner final : public plan::Runner {
       if (work_.merged_rows == 0) return;
       wait_for_all();
       merges.take_each([&](int64_t ticket) {
-        const Row& row = work_.rows[ticket / head_blocks];
-        const auto head = static_cast<int32_t>(ticket % head_blocks) * kMergedHeads;
-        if (row.is_direct()) return;
-        kernels.merge_row(job, row, {head, std::min(head + kMergedHeads, shape_.q_heads)});
+        const auto first = static_cast<int32_t>(ticket) * per_merge;
+        kernels.merge_stored(job, {first, std::min(first + per_merge, vectors)});
       });
     });
   }
@@ -128,7 +128,7 @@ std::unique_ptr<plan::Runner> make_runner(const Shape& shape) {
 void merge(const MergeProblem& problem) {
   const Kernels& kernels = *current_isa().kernels;
   for_each(problem.tokens, problem.parts * problem.tokens * problem.heads * problem.dim,
-           [&](int64_t token) { kernels.merge_token(problem, token); });
+           [&](int64_t token) { kernels.merge_given(problem, token); });
 }
 
 // By head, so that of two tokens with one slot the later always wins.

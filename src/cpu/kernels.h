@@ -16,10 +16,10 @@ struct Kernels {
   size_t (*scratch_bytes)(const Shape&);
   /// Runs the items of one share.
   void (*attend)(const Job&, int32_t share, void* scratch);
-  /// Writes the output of one row, for a range of query heads, from its states.
-  void (*merge_row)(const Job&, const Row&, Range q_heads);
+  /// Writes outputs from their states. Vector v is query head v % q_heads of row v / q_heads.
+  void (*merge_stored)(const Job&, Range vectors);
 
-  void (*merge_token)(const MergeProblem&, int64_t token);
+  void (*merge_given)(const MergeProblem&, int64_t token);
   void (*append_head)(const AppendProblem&, int64_t head);
 
   /// For measuring the machine. Each returns something that depends on all its work.

@@ -120,7 +120,7 @@ class Accumulator {
     const Result& result = job.problem.result;
     const bool leads_quad = first_column() == 0;
     if (to.is_state()) {
-      if (leads_quad) job.workspace.store(shape, to.state(), spare_states, softmax);
+      if (leads_quad) job.workspace.store(to.state(), spare_states, softmax);
       write<kRow, true>(job.workspace.vector(shape, to.state()), shape.v_dim, 1.0F);
       return;
     }

@@ -160,7 +160,7 @@ TL_INLINE void inherit(const Forest& forest, Node& node) {
 TL_INLINE void choose(const Forest& forest, Node& node, const Shape& shape,
                       const CostModel& model) {
   const int32_t tokens = forest.own_token_count(node);
-  const double reread_ns = shape.kv_bytes() / model.alone_bytes_per_ns;
+  const double reread_ns = shape.kv_bytes() / model.reread_bytes_per_ns;
   node.wasted_ns += reread_ns * tokens * (node.children - 1);
 
   const int32_t rows = forest.rows(node).size() * shape.group();

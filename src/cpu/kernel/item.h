@@ -26,14 +26,15 @@ class Scratch {
   size_t used_ = 0;
 };
 
-/// Scales a row's vector into the output, and writes its LSE if that is wanted.
+/// Scales a row's vector into the output. `lse()` is called only if the LSE is wanted.
+template <class Lse>
 TL_INLINE void write_result(const Result& result, int64_t token, int64_t head, int first_dim,
-                            const float* vector, int dims, float normalizer, float lse) {
+                            const float* vector, int dims, float normalizer, Lse lse) {
   with_element(result.dtype, [&]<class T>(T) {
     transform(vector, result.out.at<T>(token, head) + first_dim, dims,
               [&](Floats x, Floats) { return normalizer == 0 ? Floats{} : x * normalizer; });
   });
-  if (result.lse.data != nullptr) *result.lse.at<float>(token, head) = lse;
+  if (result.lse.data != nullptr) *result.lse.at<float>(token, head) = lse();
 }
 
 /// Walks a run of items, up to kTokens tokens at a time.
@@ -166,11 +167,11 @@ class ItemRows {
     const auto* values = reinterpret_cast<const float*>(vector);
     if (row.token->is_direct()) {
       write_result(job_.problem.result, row.token->token, q_head(row, head), 0, values, shape.v_dim,
-                   softmax.normalizer(), softmax.lse(job_.problem.unit));
+                   softmax.normalizer(), [&] { return softmax.lse(job_.problem.unit); });
       return;
     }
     const int64_t state = Workspace::index(shape, *row.token, item_.state, q_head(row, head));
-    job_.workspace.store(shape, state, item_.spare_states, softmax);
+    job_.workspace.store(state, item_.spare_states, softmax);
     transform(values, job_.workspace.vector(shape, state), shape.v_dim,
               [](Floats x, Floats) { return x; });
   }

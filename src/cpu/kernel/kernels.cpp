@@ -1,7 +1,9 @@
 // The entry points of one instruction set. The build defines TL_ISA and the matching flags.
 #include "cpu/kernels.h"
 
+#include "cpu/kernel/append.h"
 #include "cpu/kernel/limits.h"
+#include "cpu/kernel/merge.h"
 #include "cpu/kernel/narrow.h"
 #include "cpu/kernel/wide.h"
 
@@ -66,64 +68,9 @@ void attend(const Job& job, int32_t share, void* scratch) {
   });
 }
 
-template <class States>
-void merge(const States& states, const Result& result, int64_t token, int64_t head, int dim) {
-  for (int first = 0; first < dim; first += kMaxDim) {
-    const int dims = lesser(dim - first, kMaxDim);
-    alignas(Floats) float vector[kMaxDim];
-    std::memset(vector, 0, dims * sizeof(float));
-    Merge<> rule(states);
-    for (int64_t i = 0; i < states.count(); ++i) {
-      if (states.softmax(i).empty()) continue;
-      const float weight = rule.add(states.softmax(i));
-      transform(states.vector(i) + first, vector, dims,
-                [&](Floats x, Floats sum) { return sum + x * weight; });
-    }
-    write_result(result, token, head, first, vector, dims, rule.normalizer(), rule.lse());
-  }
-}
-
-void merge_row(const Job& job, const Row& row, Range q_heads) {
-  const Shape& shape = job.problem.shape;
-  for (int head = q_heads.begin; head < q_heads.end; ++head) {
-    merge(StoredStates{job, row, head}, job.problem.result, row.token, head, shape.v_dim);
-  }
-}
-
-void merge_token(const MergeProblem& problem, int64_t token) {
-  with_element(problem.outs_dtype, [&]<class T>(T) {
-    for (int64_t head = 0; head < problem.heads; ++head) {
-      merge(GivenStates<T>{problem, token, head}, problem.result, token, head, problem.dim);
-    }
-  });
-}
-
-template <class From, class To>
-void append_rows(const AppendProblem& problem, int64_t head) {
-  for (int64_t token = 0; token < problem.tokens; ++token) {
-    const int64_t slot = problem.slots.at(token);
-    if (slot < 0) continue;
-    for (const AppendProblem::Side* side : {&problem.k, &problem.v}) {
-      const auto* from = side->from.at<const From>(token, head);
-      auto* to = side->to.at<To>(slot / problem.page_size, slot % problem.page_size, head);
-      if constexpr (std::is_same_v<From, To>) {
-        std::memmove(to, from, side->dim * sizeof(To));
-      } else {
-        transform(from, to, side->dim, [](Floats x, Floats) { return x; });
-      }
-    }
-  }
-}
-
-void append_head(const AppendProblem& problem, int64_t head) {
-  with_element(problem.from_dtype, [&]<class From>(From) {
-    with_element(problem.to_dtype, [&]<class To>(To) { append_rows<From, To>(problem, head); });
-  });
-}
-
 }  // namespace
 
-extern const Kernels kKernels{narrow_loop, wide_loop,   scratch_bytes, attend,  merge_row,
-                              merge_token, append_head, read_memory,   multiply};
+extern const Kernels kKernels{narrow_loop, wide_loop,   scratch_bytes, attend,  merge_stored,
+                              merge_given, append_head, read_memory,   multiply};
 
 }  // namespace trunkline::cpu::TL_ISA

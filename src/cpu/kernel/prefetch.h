@@ -14,6 +14,13 @@ constexpr int kCacheLine = 64;
 
 enum class CacheLevel { l2 = 2, l1 = 3 };  // as __builtin_prefetch numbers them
 
+/// Takes a number, since the address may lie outside any array.
+template <CacheLevel kLevel>
+TL_INLINE void prefetch(uintptr_t address) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, static_cast<int>(kLevel));
+}
+
 TL_INLINE bool has_heads_inside_tokens(const PagedArray& cache) {
   return __builtin_llabs(cache.head_stride) <= __builtin_llabs(cache.token_stride);
 }
@@ -38,9 +45,7 @@ class Prefetcher {
       // Asking twice for a line takes two places in the queue, so a step that stays on its line
       // asks for something at hand. That is cheaper than a branch with no steady rhythm.
       const bool is_new = run_.at % kCacheLine < step_;
-      const uintptr_t line = is_new ? run_.at : reinterpret_cast<uintptr_t>(next_);
-      // NOLINTNEXTLINE(performance-no-int-to-ptr): the line may start before the array
-      __builtin_prefetch(reinterpret_cast<const void*>(line), 0, static_cast<int>(kLevel));
+      prefetch<kLevel>(is_new ? run_.at : reinterpret_cast<uintptr_t>(next_));
       run_.at += step_;
       if (__builtin_expect(run_.at >= run_.end, 0)) {
         if (next_ == last_) step_ = 0;

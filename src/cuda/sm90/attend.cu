@@ -121,6 +121,8 @@ plan::CostModel cost_model(const Shape& shape, const Hardware& hardware) {
           .min_share_ns = 2000,
           .crowded_bytes_per_ns = lesser(crowded_bytes_per_ns, 55.0),
           .alone_bytes_per_ns = 55,
+          .reread_bytes_per_ns = 55,
+          .state_bytes_per_ns = 55,
           .item_ns = 300};
 }
 
