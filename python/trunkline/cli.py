@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -24,27 +25,48 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0, or 1 if an output was wrong or nothing could run, or 2 for bad usage."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not cost a finished run its report
         sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        try:
+            return _run(arguments)
+        finally:
+            _flush_output()
+    except UsageError as error:
+        print(f"trunkline: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        return 141  # as a shell reports SIGPIPE
+
+
+def _run(arguments: Sequence[str] | None) -> int:
     parser = _Parser(prog="trunkline", description=tl.__doc__)
     parser.add_argument("--version", action="version", version=f"trunkline {tl.__version__}")
     commands = parser.add_subparsers(dest="command", title="commands")
     commands.add_parser("info", help="show the devices, instruction set and threads in use")
     commands.add_parser("demo", help="run, check and time a batch with shared prefixes")
     add_options(commands.add_parser("bench", help="compare with the hardware's floor and PyTorch"))
+    options = parser.parse_args(arguments)
+    if options.command is None:
+        parser.print_help()
+        return 0
+    machine = _machine()
+    if options.command == "info":
+        print(_describe(machine))
+        return 0
+    return demo() if options.command == "demo" else bench(options)
+
+
+def _flush_output() -> None:
+    """Drops what cannot be written, or Python would try again at exit and print the failure."""
     try:
-        options = parser.parse_args(arguments)
-        if options.command is None:
-            parser.print_help()
-            return 0
-        machine = _machine()
-        if options.command == "info":
-            print(_describe(machine))
-            return 0
-        return demo() if options.command == "demo" else bench(options)
-    except UsageError as error:
-        print(f"trunkline: error: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
+        print(end="", flush=True)
+    except OSError as error:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise UsageError(f"cannot write to standard output: {error.strerror}") from None
 
 
 def _machine() -> tl.Info:

@@ -1,5 +1,6 @@
 import json
 import math
+import os
 from functools import partial
 
 import numpy as np
@@ -92,14 +93,28 @@ def test_race_interleaves_and_checks_every_output():
 
     def sweep(name):
         turns.append(name)
-        middle = spoiled if name == "b" and len(turns) == 6 else case.reference
+        middle = spoiled if name == "b" and len(turns) == 14 else case.reference
         return len(turns) ** 2, [case.reference, middle, case.reference]
 
     entries = {n: race.Contestant(partial(sweep, n), np.asarray, "float32", "") for n in "ab"}
     timings = race.race(case, entries, rounds=3)
-    assert "".join(turns) == "ab" * 4
-    assert (timings["a"].seconds, timings["a"].correct) == (25, True)
+    assert "".join(turns) == "ab" + "aabb" + "bbaa" + "aabb"
+    assert (timings["a"].seconds, timings["a"].correct) == (100, True)
     assert not timings["b"].correct
+
+
+def test_no_contestant_pays_for_what_ran_before_it():
+    case = Case(Forest(requests_of(FORESTS["tree"])), HEADS, "float32")
+    ran = ["nothing"]
+
+    def sweep(name):
+        ran.append(name)
+        return 2 if ran[-2] in ("limits", "peer") else 1, [case.reference]
+
+    names = (race.OURS, race.UNSHARED, "peer")
+    entries = {n: race.Contestant(partial(sweep, n), np.asarray, "float32", "") for n in names}
+    timings = race.race(case, entries, rounds=7, after_round=lambda: ran.append("limits"))
+    assert timings[race.OURS].seconds == timings[race.UNSHARED].seconds == 1
 
 
 def test_every_contestant_rotates_through_enough_kv(monkeypatch):
@@ -194,6 +209,43 @@ def test_what_cannot_run_is_skipped_with_the_reason(bench, monkeypatch):
     assert bench(shapes, "odd")[0] == 1
 
 
+def test_queries_and_outputs_count_towards_memory(bench):
+    wide = shape("wide", [[[1, 16]]], q_heads=2 * 10**9, kv_heads=1, qk_dim=8, v_dim=8)
+    status, _, record = bench([wide])
+    assert status == 1
+    assert "GB" in record["skipped"]["wide"]
+
+
+@pytest.mark.parametrize("latent", [False, True])
+def test_unequal_dims_get_a_peer_and_alias_only_if_latent(latent, bench):
+    plain = {"name": "a", "q_heads": 4, "kv_heads": 2, "qk_dim": 192, "v_dim": 128}
+    plain["forest"] = [[[1, 32], [2, 16]]]
+    status, text, record = bench([plain | {"latent": True} if latent else plain])
+    (result,) = record["results"]
+    assert status == 0
+    assert result["distinct_kv_bytes"] == 64 * 2 * (192 if latent else 192 + 128) * 2
+    assert result["timings"]["per request"]["correct"]
+    assert "torch per request is scaled_dot_product_attention" in text
+    assert list(result["peers_left_out"]) == ["cascade"]
+
+
+def test_packaged_mla_workloads_are_latent():
+    assert all(w.heads.latent == ("mla" in w.name) for w in workloads.load(workloads.PACKAGED))
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+@pytest.mark.parametrize("name", ["full.json", "full.png", "full.svg", "full.pdf"])
+def test_a_failed_write_is_explained_and_spares_the_other_outputs(name, bench, tmp_path):
+    full, chart = tmp_path / name, tmp_path / "chart.svg"
+    full.symlink_to("/dev/full")
+    outputs = ["--json", full, "--plot", chart] if name == "full.json" else ["--plot", full]
+    status, text, record = bench([shape("a", FORESTS["unshared"])], "--no-peers", *outputs)
+    assert status == 2
+    assert f"cannot write {full}: No space left" in text
+    assert "Every timed output matches" in text
+    assert record or chart.exists()
+
+
 def test_threads_and_instruction_set_are_applied(bench):
     isa, threads = tl.info().isas[-1], torch.get_num_threads()
     try:
@@ -214,6 +266,9 @@ def test_plot_keeps_names_as_text(bench, tmp_path):
 BAD_SHAPES = {
     '[\n{"name": }]': "line 2, column 10: not valid JSON",
     "{}": "expected a list of workloads",
+    "[" * 200_000: "nested too deeply",
+    json.dumps([shape("a", [[[1, 8]]], latent="yes")]): '"latent" must be true or false',
+    json.dumps([shape("a", [[[1, 8]]], latent=True, v_dim=64)]): '"v_dim" cannot exceed',
     "[3]": "workload 1: expected a JSON object",
     '[{"name": "a"}]': 'workload 1: "q_heads" is missing',
     json.dumps([shape("a", [[[1, 8]]], kv_heads=0)]): '"kv_heads" must be a whole number',

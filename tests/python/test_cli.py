@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -32,6 +33,10 @@ BAD_USAGE = {
     "bench --planning --plot p.png": "nothing to plot",
     "bench --trace t.jsonl --memory 2": "such as 500MB",
     "bench --trace t.jsonl --heads 32": "32,8,128",
+    "bench --trace t.jsonl --heads 30,4,128": "30 heads, not a multiple of the 4",
+    "bench --trace t.jsonl --heads 32,8,100": "head dim 100",
+    "bench --trace t.jsonl --heads 2000000000,1,8": "cannot run --heads 2000000000,1,8",
+    "bench --trace t.jsonl --heads 2000000000,2000000000,2000000000": "cannot run --heads",
     "bench --trace t.jsonl --block-tokens 10": "multiple of the page size",
     "bench --trace t.jsonl": "cannot read t.jsonl: No such file",
     "bench --workloads .": "cannot read .: Is a directory",
@@ -51,6 +56,41 @@ def test_info_tells_what_is_in_use():
     assert f"{info.isa} (available: {', '.join(info.isas)})" in out
     assert "threads" in out
     assert ("not built" in out) != info.cuda_built
+
+
+def run_into(output, *arguments, unbuffered=""):
+    command = [sys.executable, "-c", WITHOUT_PYTORCH, *map(str, arguments)]
+    env = os.environ | {"PYTHONUNBUFFERED": unbuffered}
+    return subprocess.run(command, stdout=output, stderr=subprocess.PIPE, text=True, env=env)
+
+
+@pytest.fixture
+def closed_pipe():
+    reader, writer = os.pipe()
+    os.close(reader)
+    yield writer
+    os.close(writer)
+
+
+@pytest.mark.parametrize(("command", "unbuffered"), [("info", ""), ("info", "1"), ("--help", "")])
+def test_a_closed_pipe_ends_the_command_quietly(command, unbuffered, closed_pipe):
+    done = run_into(closed_pipe, command, unbuffered=unbuffered)
+    assert (done.returncode, done.stderr) == (141, "")
+
+
+def test_a_closed_pipe_does_not_cost_a_run_its_files(closed_pipe, tmp_path):
+    target = tmp_path / "out.json"
+    arguments = ["bench", "cpu-short", "--rounds", 1, "--json", target]
+    assert run_into(closed_pipe, *arguments, unbuffered="1").returncode == 141
+    assert "cpu-short" in target.read_text()
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_standard_output_gets_one_line():
+    with open("/dev/full", "w") as full:
+        done = run_into(full, "info")
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "cannot write to standard output: No space left" in done.stderr
 
 
 def test_no_command_prints_help(capsys):

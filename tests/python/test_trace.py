@@ -1,6 +1,7 @@
 import gzip
 import json
 import random
+import sys
 
 import pytest
 
@@ -76,6 +77,14 @@ MALFORMED = {
 def test_malformed_line_is_named(text, save):
     with pytest.raises(UsageError, match=MALFORMED[text]):
         read_trace(save([CLEAN[0], "", text, CLEAN[1]]), 512)
+
+
+def test_no_depth_of_nesting_exhausts_the_stack(save):
+    """Just under the parser's limit, a value parses and then has to be quoted."""
+    limit = sys.getrecursionlimit()
+    for depth in (*range(limit - 200, limit), 200_000):
+        with pytest.raises(UsageError, match="line 2: "):
+            read_trace(save([CLEAN[0], "[" * depth + "]" * depth]), 512)
 
 
 UNREADABLE = {

@@ -20,6 +20,12 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 # A few times what rounding costs, and less than losing one page in a thousand would.
 TOLERANCES = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 5e-5}
+REFERENCE_CHUNK_TOKENS = 256
+
+
+def reference_row_bytes(heads: Heads) -> int:
+    """What the fp64 check holds at its peak, for each query head of each request."""
+    return 8 * (2 * heads.qk_dim + 3 * heads.v_dim + 3 * REFERENCE_CHUNK_TOKENS)
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
@@ -71,7 +77,7 @@ class Case:
     @cached_property
     def reference(self) -> NDArray[np.float64]:
         """softmax(q k^T / sqrt(dim)) v. Scores are of unit size, so exp needs no shift."""
-        heads, chunk = self.heads, 256
+        heads, chunk = self.heads, REFERENCE_CHUNK_TOKENS
         group = heads.q_heads // heads.kv_heads
         q = self.q.astype(np.float64).reshape(-1, heads.kv_heads, group, heads.qk_dim)
         q = q.swapaxes(0, 1).reshape(heads.kv_heads, -1, heads.qk_dim) / math.sqrt(heads.qk_dim)

@@ -14,11 +14,11 @@ import trunkline as tl
 from trunkline.bench import report, workloads
 from trunkline.bench.case import DTYPES
 from trunkline.bench.devices import BenchDevice, Cpu, usable_gpus
-from trunkline.bench.files import UsageError, require_writable
+from trunkline.bench.files import UsageError, require_writable, writing
 from trunkline.bench.measure import Result, measure
 from trunkline.bench.options import settle
 from trunkline.bench.planning import host_costs
-from trunkline.bench.race import OURS, UNSHARED, CannotRun
+from trunkline.bench.race import OURS, UNSHARED, CannotRun, require_supported
 from trunkline.bench.replay import Engine, Replay
 from trunkline.bench.trace import read_trace
 from trunkline.bench.workloads import Workload
@@ -52,16 +52,26 @@ def bench(options: Namespace) -> int:
     sections = mode(run)
     if not (has_torch or options.no_peers or options.planning):
         sections.append(f"To compare with PyTorch, or to measure a GPU: {INSTALL_EXTRAS}")
-    print(f"trunkline {tl.__version__} on {title}", *sections, sep="\n\n")
-
-    if options.json:
-        options.json.write_text(_as_json(run.record), encoding="utf-8")
-    if options.plot and run.results:
-        from trunkline.bench.plot import save_plot
-
-        save_plot(run.results, title, options.plot)
+    try:
+        print(f"trunkline {tl.__version__} on {title}", *sections, sep="\n\n")
+    finally:
+        _save(run, title)
     right = all(result.seconds(OURS) and result.seconds(UNSHARED) for result in run.results)
     return 0 if right and (run.results or options.planning) else 1
+
+
+def _save(run: Run, title: str) -> None:
+    """One output that fails does not cost a finished run its others."""
+    options = run.options
+    try:
+        if options.json:
+            with writing(options.json):
+                options.json.write_text(_as_json(run.record), encoding="utf-8")
+    finally:
+        if options.plot and run.results:
+            from trunkline.bench.plot import save_plot
+
+            save_plot(run.results, title, options.plot)
 
 
 def _workloads(run: Run) -> list[str]:
@@ -77,6 +87,11 @@ def _workloads(run: Run) -> list[str]:
 
 def _trace(run: Run) -> list[str]:
     options, heads = run.options, run.options.heads
+    try:
+        require_supported(heads, options.dtype, run.device)
+    except CannotRun as reason:
+        shape = f"{heads.q_heads},{heads.kv_heads},{heads.qk_dim}"
+        raise UsageError(f"cannot run --heads {shape} in {options.dtype}: {reason}") from None
     token_bytes = heads.values_per_token * DTYPES[options.dtype].itemsize
     engine = Engine(options.memory // token_bytes, options.max_batch, options.block_tokens)
     replay = Replay(read_trace(options.trace, options.block_tokens), engine)

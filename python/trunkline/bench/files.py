@@ -3,6 +3,8 @@
 import gzip
 import json
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +26,19 @@ def read_text(path: Path) -> str:
         raise UsageError(f"cannot read {path}: {_reason(error)}") from None
 
 
-def require_writable(path: Path) -> None:
-    """Finds out before a long run, and leaves the path as it was."""
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
     try:
-        existed = path.is_symlink() or path.exists()
-        path.open("a").close()
+        yield
     except OSError as error:
         raise UsageError(f"cannot write {path}: {_reason(error)}") from None
+
+
+def require_writable(path: Path) -> None:
+    """Finds out before a long run, and leaves the path as it was."""
+    with writing(path):
+        existed = path.is_symlink() or path.exists()
+        path.open("a").close()
     if not existed:
         path.unlink()
 
@@ -41,6 +49,9 @@ def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
     except json.JSONDecodeError as error:
         where = f"{path}, line {first_line + error.lineno - 1}, column {error.colno}"
         raise UsageError(f"{where}: not valid JSON ({error.msg})") from None
+    except RecursionError:
+        where = f"{path}, from line {first_line}"
+        raise UsageError(f"{where}: the JSON is nested too deeply") from None
 
 
 def field(record: Any, key: str) -> Any:
@@ -63,8 +74,13 @@ def whole(value: Any, what: str, least: int) -> int:
 
 
 def quote(value: Any) -> str:
-    text = json.dumps(value)
-    return text if len(text) <= 40 else text[:37] + "..."
+    """Encodes no more than it shows, so no depth of nesting can exhaust the stack."""
+    text = ""
+    for piece in json.JSONEncoder().iterencode(value):
+        text += piece
+        if len(text) > 40:
+            return text[:37] + "..."
+    return text
 
 
 def _reason(error: Exception) -> str:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from trunkline.bench.case import DTYPES, Case
+from trunkline.bench.case import DTYPES, Case, reference_row_bytes
 from trunkline.bench.devices import BenchDevice, Limits, copies_for
 from trunkline.bench.forest import PAGE_TOKENS, Forest
 from trunkline.bench.planning import planning_seconds
@@ -99,13 +99,17 @@ def _case_that_fits(workload: Workload, device: BenchDevice, dtype: str) -> Case
     heads = workload.heads
     page_tokens = GPU_LATENT_PAGE_TOKENS if heads.latent and device.name != "cpu" else PAGE_TOKENS
     forest = Forest(workload.requests, page_tokens)
-    token_bytes = heads.values_per_token * DTYPES[dtype].itemsize
+    element = DTYPES[dtype].itemsize
+    token_bytes = heads.values_per_token * element
     copies = copies_for(forest.distinct_tokens * token_bytes)
     # The case itself, which the reference and the peers read, is one more copy.
     needed = (copies + 1) * forest.pages * page_tokens * token_bytes
+    # Each copy has an output with sharing and one without.
+    row_bytes = (2 * heads.qk_dim + 2 * copies * heads.v_dim) * element + reference_row_bytes(heads)
+    needed += forest.requests * heads.q_heads * row_bytes
     if needed > 0.6 * device.memory_bytes:
         raise CannotRun(
-            f"its copies of the cache need {needed / 1e9:,.1f} GB, "
+            f"its caches, queries and outputs need {needed / 1e9:,.1f} GB, "
             f"too much of the device's {device.memory_bytes / 1e9:.1f} GB"
         )
     return Case(forest, heads, dtype)

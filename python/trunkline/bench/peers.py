@@ -42,7 +42,14 @@ def enter_peer(name: str, case: Case, device: Device) -> Contestant:
         sources = {Node(r, r + 1, sum(n.tokens for n in path), 0): path for r, path in paths}
         levels = [list(sources)]
     dtypes = list(DTYPES) if device.name == "cpu" else ["bfloat16", "float16"]
-    return _fastest([partial(_Peer(case, device, sources, d).enter, levels) for d in dtypes])
+    peers = [_Peer(case, device, sources, dtype) for dtype in dtypes]
+    fused = torch_kernels.CPU_KERNELS if device.name == "cpu" else torch_kernels.GPU_KERNELS
+    try:
+        return _fastest([partial(peer.enter, levels, fused) for peer in peers])
+    except CannotRun:
+        if name == CASCADE:  # its merge needs the log-sum-exps
+            raise
+    return _fastest([partial(peer.enter, levels, [torch_kernels.PUBLIC_KERNEL]) for peer in peers])
 
 
 def _fastest(builders: Sequence[Callable[[], Form]]) -> Form:
@@ -82,23 +89,20 @@ class _Peer:
         q = q.view(-1, heads.kv_heads, self.group, heads.qk_dim)
         self.q = q.transpose(1, 2).flatten(0, 1).contiguous()
 
-    def enter(self, nodes_by_level: list[list[Node]]) -> Contestant:
-        if self.kv_bytes * self.copies > SHARE_OF_MEMORY * self.device.memory_bytes:
+    def enter(self, nodes_by_level: list[list[Node]], kernels: list[Kernel]) -> Contestant:
+        copies = self.copies + max(kernel.scratch_copies for kernel in kernels)
+        if self.kv_bytes * copies > SHARE_OF_MEMORY * self.device.memory_bytes:
             raise CannotRun(f"its unpaged KV ({self.kv_bytes / 1e9:.1f} GB) takes too much memory")
-        levels = [self._best_level(nodes) for nodes in nodes_by_level]
+        levels = [self._best_level(nodes, kernels) for nodes in nodes_by_level]
 
         def attend(copy: int) -> list[Tensor]:
             outs, lses = zip(*(s for level in levels for s in level.attend(copy)), strict=True)
             return list(outs) if len(levels) == 1 else [_merge(outs, lses, len(levels))]
 
-        kernels = " + ".join(dict.fromkeys(level.kernel for level in levels))
-        return Contestant(self._sweep(attend), self._unfold, self.dtype, kernels)
+        names = " + ".join(dict.fromkeys(level.kernel for level in levels))
+        return Contestant(self._sweep(attend), self._unfold, self.dtype, names)
 
-    def _best_level(self, nodes: list[Node]) -> Level:
-        if self.device.name == "cpu":
-            kernels = torch_kernels.CPU_KERNELS
-        else:
-            kernels = torch_kernels.GPU_KERNELS
+    def _best_level(self, nodes: list[Node], kernels: list[Kernel]) -> Level:
         allowed = max(MAX_CALLS_ON_TRIAL, min(len(kernel.batches(nodes)) for kernel in kernels))
         builders = [
             partial(self._level, kernel, nodes)

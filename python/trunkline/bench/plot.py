@@ -1,5 +1,6 @@
 """Results as a chart: each contestant's time, in units of the floor."""
 
+import io
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import matplotlib
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
-from trunkline.bench.files import UsageError
+from trunkline.bench.files import UsageError, writing
 from trunkline.bench.measure import Result
 from trunkline.bench.race import CASCADE, OURS, PER_REQUEST, UNSHARED
 from trunkline.bench.report import duration
@@ -50,4 +51,7 @@ def save_plot(results: Sequence[Result], title: str, path: Path) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(title)
     figure.legend(loc="outside lower center", ncols=len(BARS) + 1, frameon=False, fontsize=9)
-    figure.savefig(path, dpi=150)
+    chart = io.BytesIO()  # some of Matplotlib's writers do not survive a write that fails
+    figure.savefig(chart, format=path.suffix[1:].lower(), dpi=150)
+    with writing(path):
+        path.write_bytes(chart.getvalue())

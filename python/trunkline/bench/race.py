@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -10,11 +11,14 @@ from typing import Any
 import numpy as np
 
 import trunkline as tl
-from trunkline.bench.case import TOLERANCES, Case, HostArray
-from trunkline.bench.devices import Device, Sweep, copies_for
+from trunkline.bench.case import DTYPES, TOLERANCES, Case, HostArray
+from trunkline.bench.devices import Cpu, Device, Sweep, copies_for
+from trunkline.bench.forest import PAGE_TOKENS
+from trunkline.bench.workloads import Heads
 
 OURS, UNSHARED, PER_REQUEST, CASCADE = "trunkline", "share=False", "per request", "cascade"
 PEERS = (PER_REQUEST, CASCADE)
+PUBLIC_ATTENTION = "scaled_dot_product_attention"
 
 # New threads can start on one core, and the system takes a while to spread them.
 WARM_UP_SECONDS = 0.25
@@ -40,6 +44,22 @@ class Timing:
     correct: bool
     dtype: str
     kernel: str
+
+
+def require_supported(heads: Heads, dtype: str, device: Device) -> None:
+    """Asks the library. An empty batch goes first, since it takes no memory at any head shape."""
+    for place, requests in ((Cpu(), 0), (device, 1)):
+        cache = (requests, PAGE_TOKENS, heads.kv_heads)
+        shapes = (
+            (requests, heads.q_heads, heads.qk_dim),
+            (*cache, heads.qk_dim),
+            (*cache, heads.v_dim),
+        )
+        try:
+            q, k, v = (place.put(np.zeros(shape, DTYPES[dtype]), 1)[0] for shape in shapes)
+            tl.plan(q, k, v, np.zeros((requests, 1), np.int32), np.ones(requests, np.int32))
+        except (ValueError, TypeError) as error:
+            raise CannotRun(str(error)) from None
 
 
 def enter_trunkline(case: Case, device: Device) -> tuple[tl.Plan, dict[str, Contestant]]:
@@ -79,12 +99,17 @@ def race(
 
     samples: dict[str, list[float]] = {name: [] for name in contestants}
     errors = dict.fromkeys(contestants, 0.0)
+    order = deque(contestants.items())
     for _round in range(rounds):
-        for name, contestant in contestants.items():
+        for name, contestant in order:
+            # What ran last leaves threads spinning or asleep, and the clock high or low. After an
+            # untimed sweep, each contestant is timed in a state of its own making.
+            contestant.sweep()
             seconds, outputs = contestant.sweep()
             samples[name].append(seconds)
             errors[name] = max(errors[name], *(case.error(contestant.fetch(x)) for x in outputs))
         after_round()
+        order.rotate(-1)
 
     return {
         name: Timing(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from trunkline.bench.devices import Limits
 from trunkline.bench.measure import Result
-from trunkline.bench.race import OURS, PEERS, UNSHARED
+from trunkline.bench.race import OURS, PEERS, PUBLIC_ATTENTION, UNSHARED
 
 CONTESTANTS = (OURS, UNSHARED, *PEERS)
 RATIO_TITLES = {
@@ -92,6 +92,10 @@ def footnotes(results: Sequence[Result]) -> str:
         for name, reason in result.peers_left_out.items():
             lines.append(f"{result.name}: torch {name} is left out: {reason}")
         for name, timing in result.timings.items():
+            if timing.kernel == PUBLIC_ATTENTION:
+                lines.append(
+                    f"{result.name}: torch {name} is {timing.kernel}, which may be unfused."
+                )
             if not timing.correct:
                 wrong.append(f"{result.name}: {name} is WRONG, with an error of {timing.error:.1e}")
     worst = max(timing.error for result in results for timing in result.timings.values())

@@ -1,4 +1,4 @@
-"""PyTorch's fused attention kernels that return the log-sum-exp, behind one signature.
+"""PyTorch's fused attention kernels, and its public function, behind one signature.
 
 Queries are folded to [requests * group, kv_heads, dim], so that the rows of any run of requests
 are a view, and a KV head is read once for all its query heads.
@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from trunkline.bench.forest import Node
+from trunkline.bench.race import PUBLIC_ATTENTION
 
-State = tuple[Tensor, Tensor]
-"""Outputs [rows, kv_heads, dim] and their log-sum-exps [rows, kv_heads]."""
+State = tuple[Tensor, Tensor | None]
+"""Outputs [rows, kv_heads, dim] and their log-sum-exps [rows, kv_heads], if the kernel has them."""
 Attend = Callable[[Tensor, Tensor], State]
 
 aten = torch.ops.aten
@@ -26,6 +27,8 @@ aten = torch.ops.aten
 class Kernel(ABC):
     name: str
     op: Callable[..., Any]
+    scratch_copies: int = 0
+    """The memory that a call may take for itself, in copies of its KV."""
 
     def batches(self, level: Sequence[Node]) -> list[list[Node]]:
         """Cuts a level into runs of adjacent nodes that one call can take."""
@@ -71,8 +74,9 @@ class Dense(Kernel):
 
         def attend(k: Tensor, v: Tensor) -> State:
             out, lse, *_ = op(q, k, v)
-            lse = lse.view(rows)  # cuDNN adds a last dimension of one
-            return out.transpose(1, 2).flatten(0, 1), lse.transpose(1, 2).flatten(0, 1)
+            if lse is not None:  # cuDNN adds a last dimension of one
+                lse = lse.view(rows).transpose(1, 2).flatten(0, 1)
+            return out.transpose(1, 2).flatten(0, 1), lse
 
         return attend
 
@@ -118,6 +122,12 @@ def _cudnn_varlen(q: Tensor, k: Tensor, v: Tensor, *lengths: Any) -> Any:
     return aten._cudnn_attention_forward(q, k, v, None, *lengths, compute_log_sumexp=True)
 
 
+def _public(q: Tensor, k: Tensor, v: Tensor) -> Any:
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v), None
+
+
+# Takes any head dims, but gives no log-sum-exp. Unfused, it widens K and V to fp32 and scales K.
+PUBLIC_KERNEL = Dense(PUBLIC_ATTENTION, _public, scratch_copies=4)
 CPU_KERNELS: list[Kernel] = [Dense("flash", torch._scaled_dot_product_flash_attention_for_cpu)]
 GPU_KERNELS: list[Kernel] = [
     Dense("flash", torch._scaled_dot_product_flash_attention),

@@ -19,11 +19,8 @@ class Heads:
     kv_heads: int = 8
     qk_dim: int = 128
     v_dim: int = 128
-
-    @property
-    def latent(self) -> bool:
-        """Whether V is the leading part of K, as in MLA."""
-        return self.v_dim < self.qk_dim
+    latent: bool = False
+    """Whether V is the leading part of K, as in MLA."""
 
     @property
     def values_per_token(self) -> int:
@@ -72,8 +69,7 @@ def load(path: Path) -> list[Workload]:
     workloads = []
     for number, record in enumerate(records, 1):
         try:
-            sizes = (whole(field(record, key), f'"{key}"', 1) for key in vars(Heads()))
-            heads, requests = Heads(*sizes), requests_of(field(record, "forest"))
+            heads, requests = _heads(record), requests_of(field(record, "forest"))
             name, suite = _label(field(record, "name")), _label(record.get("suite", "custom"))
         except ValueError as error:
             raise UsageError(f"{path}, workload {number}: {error}") from None
@@ -92,6 +88,16 @@ def _require_known(kind: str, wanted: Sequence[str], known: Sequence[str]) -> No
     for name in wanted:
         if name not in known:
             raise UsageError(f"no {kind} is named {name!r}; try {', '.join(dict.fromkeys(known))}")
+
+
+def _heads(record: Any) -> Heads:
+    keys = ("q_heads", "kv_heads", "qk_dim", "v_dim")
+    q_heads, kv_heads, qk_dim, v_dim = (whole(field(record, key), f'"{key}"', 1) for key in keys)
+    if not isinstance(latent := record.get("latent", False), bool):
+        raise ValueError(f'"latent" must be true or false, not {quote(latent)}')
+    if latent and v_dim > qk_dim:
+        raise ValueError('"latent" makes V the start of K, so "v_dim" cannot exceed "qk_dim"')
+    return Heads(q_heads, kv_heads, qk_dim, v_dim, latent)
 
 
 def _label(value: Any) -> str:
