@@ -29,6 +29,7 @@ add_library(trunkline_host OBJECT
   src/api/batch.cpp
   src/api/checks.cpp
   src/api/operations.cpp
+  src/api/overlap.cpp
   src/api/plan.cpp
   src/cpu/backend.cpp
   src/cpu/dispatch.cpp

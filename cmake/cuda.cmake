@@ -5,7 +5,8 @@ set(TRUNKLINE_CUDA_SOURCES
   src/cuda/merge.cu
   src/cuda/runtime.cpp
   src/cuda/sm90/attend.cu
-  src/cuda/sm90/tensor_map.cpp)
+  src/cuda/sm90/tensor_map.cpp
+  src/cuda/stream_memory.cpp)
 list(TRANSFORM TRUNKLINE_CUDA_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/)
 
 set(minimum_cuda 12.5)  # for cudaGetDriverEntryPointByVersion

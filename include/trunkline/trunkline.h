@@ -26,6 +26,7 @@ struct Inputs {
   View v_cache;  ///< [pages, page_size, kv_heads, v_dim]
 };
 
+/// They may not overlap the inputs, except that `out` may be q itself, or one part of a merge.
 struct Outputs {
   MutableView out;                   ///< [tokens, q_heads, v_dim], in q's dtype or float32
   std::optional<MutableView> lse{};  ///< [tokens, q_heads], float32, natural log
@@ -74,7 +75,7 @@ struct PlanStats {
 /// has one workspace, so calls on one plan take turns; separate plans run at the same time.
 class Plan {
  public:
-  /// Reads only the shapes, dtypes and device of `inputs`.
+  /// Reads only the shapes, dtypes and device of `inputs`. On a GPU, planning waits for `stream`.
   Plan(const Inputs& inputs, const Batch& batch, const PlanOptions& options = {},
        Stream stream = nullptr);
   Plan(Plan&&) noexcept;
@@ -107,7 +108,7 @@ void paged_attention(const Inputs& inputs, const Batch& batch, const Outputs& ou
 /// Combines attention over disjoint sets of keys into attention over their union.
 ///
 /// `outs` is [parts, tokens, heads, dim] and `lses` is float32 [parts, tokens, heads]. A part whose
-/// LSE is -inf is empty, and its output is ignored.
+/// LSE is infinite is empty, and its output is ignored.
 void merge(const View& outs, const View& lses, const Outputs& outputs, Stream stream = nullptr);
 
 /// Writes k and v, [tokens, kv_heads, dim], into the caches, converting to the caches' dtype.

@@ -66,12 +66,18 @@ Device read_device(const char* name, const nb::ndarray<nb::ro>& array) {
   const std::string type = nb::inst_name(source).c_str();
   if (!nb::hasattr(source, "dtype")) {
     throw TypeError(name + (" is of type " + type) +
-                    ". Pass a PyTorch tensor, a NumPy array or another array with DLPack.");
+                    ". Pass a PyTorch tensor, a NumPy array or another array with DLPack; stack a "
+                    "list of them first.");
   }
   const nb::str dtype = nb::str("{}").format(source.attr("dtype"));
-  throw TypeError(name + (", a " + type + " of dtype ") + dtype.c_str() +
-                  ", cannot be read in place. Pass a plain copy in native byte order.");
+  throw TypeError(
+      name + (", a " + type + " of dtype ") + dtype.c_str() +
+      ", cannot be read in place. Pass a plain copy of a supported dtype, in native byte order.");
 }
+
+struct BFloat16Bits {
+  nb::object array;
+};
 
 /// Contiguous memory on the CPU or a GPU.
 class Allocation {
@@ -110,8 +116,8 @@ class Allocation {
 }  // namespace
 
 Borrowed::Borrowed(const char* name, nb::handle source, Access access) {
-  const bool is_bfloat16 = nb::isinstance<nb::tuple>(source) && nb::len(source) == 1;
-  const nb::object array = is_bfloat16 ? source[0] : nb::borrow(source);
+  const bool is_bfloat16 = nb::isinstance<BFloat16Bits>(source);
+  const nb::handle array = is_bfloat16 ? nb::inst_ptr<BFloat16Bits>(source)->array : source;
   if (access == Access::write) {
     nb::ndarray<> writable;
     if (nb::try_cast(array, writable, false)) array_ = nb::ndarray<nb::ro>(writable);
@@ -121,10 +127,12 @@ Borrowed::Borrowed(const char* name, nb::handle source, Access access) {
   if (!array_.is_valid()) refuse_object(name, array);
   if (array_.ndim() > View::kMaxRank) {
     throw std::invalid_argument(name + (" has " + std::to_string(array_.ndim())) +
-                                " dimensions, but no argument has more than 4. Index the others.");
+                                " dimensions, but no argument has more than 4. Index the others, "
+                                "as in kv[:, 0] and kv[:, 1].");
   }
   view_ = {.data = const_cast<void*>(array_.data()),
-           .dtype = is_bfloat16 ? DType::bfloat16 : read_dtype(name, array_.dtype()),
+           .dtype = is_bfloat16 && array_.itemsize() == 2 ? DType::bfloat16
+                                                          : read_dtype(name, array_.dtype()),
            .device = read_device(name, array_),
            .rank = static_cast<int>(array_.ndim())};
   std::copy_n(array_.shape_ptr(), view_.rank, view_.shape.begin());
@@ -139,6 +147,8 @@ DType dtype_named(std::string_view name) {
 }
 
 void bind_arrays(nb::module_& module) {
+  nb::class_<BFloat16Bits>(module, "BFloat16Bits").def(nb::init<nb::object>());
+
   nb::class_<Allocation>(module, "Allocation")
       .def(nb::init<const std::vector<size_t>&, std::string_view, std::optional<int>>(), "shape"_a,
            "dtype"_a, "gpu"_a.none())

@@ -13,7 +13,7 @@ namespace nb = nanobind;
 /// Keeps an argument's memory alive, for as long as the view is used without the GIL.
 ///
 /// `source` is anything with DLPack or the buffer protocol. NumPy can export bfloat16 through
-/// neither, so a tuple of one uint16 array stands for that.
+/// neither, so a uint16 view in a `BFloat16Bits` stands for that.
 class Borrowed {
  public:
   enum class Access : std::uint8_t { read, write };

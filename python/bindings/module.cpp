@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -14,6 +15,26 @@ namespace {
 
 using namespace nb::literals;
 using Access = Borrowed::Access;
+
+/// Python ends a daemon thread that asks for the GIL after shutdown by unwinding its stack. Through
+/// a destructor, as in nanobind's guard, that aborts the process; so the thread waits for the exit.
+class WithoutGil {
+ public:
+  WithoutGil() = default;
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+
+  ~WithoutGil() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      while (true) pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
 
 // Arrays come in groups, as tuples, which mirror the structs of the C++ API.
 
@@ -71,6 +92,12 @@ T read_option(const char* name, nb::handle value, const char* expected) {
                   ".");
 }
 
+bool read_flag(const char* name, nb::handle value) {
+  // None would be false, though both flags default to true.
+  if (value.is_none()) throw TypeError(name + std::string(" is None. Give True or False."));
+  return static_cast<bool>(nb::bool_(value));
+}
+
 PlanOptions read_plan_options(const nb::tuple& options) {
   const char* two_bounds = "two integers (left, right), with -1 for no bound";
   const auto window = read_option<std::vector<std::int64_t>>("window", options[2], two_bounds);
@@ -78,8 +105,8 @@ PlanOptions read_plan_options(const nb::tuple& options) {
     throw std::invalid_argument(std::string("window is ") + nb::repr(options[2]).c_str() +
                                 ". Give " + two_bounds + ".");
   }
-  return {.share = static_cast<bool>(nb::bool_(options[0])),
-          .causal = static_cast<bool>(nb::bool_(options[1])),
+  return {.share = read_flag("share", options[0]),
+          .causal = read_flag("causal", options[1]),
           .window = {window[0], window[1]},
           .num_splits = read_option<int>("num_splits", options[3], "a small integer")};
 }
@@ -100,13 +127,13 @@ void bind_attention(nb::module_& module) {
              const BorrowedInputs in(inputs);
              const BorrowedBatch requests(batch);
              const PlanOptions plan_options = read_plan_options(options);
-             const nb::gil_scoped_release release;
+             const WithoutGil released;
              new (self) Plan(in.views(), requests.views(), plan_options, as_stream(stream));
            })
       .def("update",
            [](Plan& self, const nb::tuple& batch, std::uintptr_t stream) {
              const BorrowedBatch requests(batch);
-             const nb::gil_scoped_release release;
+             const WithoutGil released;
              self.update(requests.views(), as_stream(stream));
            })
       .def(
@@ -116,12 +143,12 @@ void bind_attention(nb::module_& module) {
             const BorrowedInputs in(inputs);
             const BorrowedOutputs out(outputs);
             const RunOptions options = read_run_options(scale);
-            const nb::gil_scoped_release release;
+            const WithoutGil released;
             self.run(in.views(), out.views(), options, as_stream(stream));
           },
           "inputs"_a, "outputs"_a, "scale"_a.none(), "stream"_a)
-      .def("stats", &Plan::stats)
-      .def("describe", &Plan::describe);
+      .def("stats", &Plan::stats, nb::call_guard<WithoutGil>())
+      .def("describe", &Plan::describe, nb::call_guard<WithoutGil>());
 
   module.def(
       "paged_attention",
@@ -132,7 +159,7 @@ void bind_attention(nb::module_& module) {
         const BorrowedOutputs out(outputs);
         const PlanOptions plan_options = read_plan_options(options);
         const RunOptions run_options = read_run_options(scale);
-        const nb::gil_scoped_release release;
+        const WithoutGil released;
         paged_attention(in.views(), requests.views(), out.views(), plan_options, run_options,
                         as_stream(stream));
       },
@@ -142,7 +169,7 @@ void bind_attention(nb::module_& module) {
     const Borrowed outs("outs", parts[0]);
     const Borrowed lses("lses", parts[1]);
     const BorrowedOutputs out(outputs);
-    const nb::gil_scoped_release release;
+    const WithoutGil released;
     merge(outs.view(), lses.view(), out.views(), as_stream(stream));
   });
 
@@ -152,7 +179,7 @@ void bind_attention(nb::module_& module) {
     const Borrowed k_cache("k_cache", arrays[2], Access::write);
     const Borrowed v_cache("v_cache", arrays[3], Access::write);
     const Borrowed slots("slots", arrays[4]);
-    const nb::gil_scoped_release release;
+    const WithoutGil released;
     append(k.view(), v.view(), k_cache.view(), v_cache.view(), slots.view(), as_stream(stream));
   });
 }
@@ -215,10 +242,19 @@ void bind_records(nb::module_& module) {
 
 void bind_machine(nb::module_& module) {
   module.def("info", &info, "The devices, instruction set and threads in use.");
-  module.def("set_num_threads", &set_num_threads, "threads"_a,
-             "Limits the threads of CPU calls. 0 follows OMP_NUM_THREADS and PyTorch.");
   module.def(
-      "set_isa", [](std::optional<std::string_view> isa) { set_isa(isa.value_or("")); },
+      "set_num_threads",
+      [](nb::handle threads) {
+        set_num_threads(read_option<int>("threads", threads, "a small integer"));
+      },
+      "threads"_a.none(),
+      "Limits the threads of CPU calls. 0 follows OMP_NUM_THREADS and PyTorch.");
+  module.def(
+      "set_isa",
+      [](nb::handle isa) {
+        set_isa(isa.is_none() ? ""
+                              : read_option<std::string>("isa", isa, "a name from info().isas"));
+      },
       "isa"_a.none(), "Chooses one of info().isas for new plans. None restores the default.");
 
   module.def("measure_read_bytes_per_second",

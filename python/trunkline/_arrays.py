@@ -57,6 +57,9 @@ class Kind:
         """The array in a form that the extension takes, without a copy."""
         return array
 
+    def mark_written(self, array: Array) -> None:
+        """Tells the library that the extension has changed the array."""
+
     def shape(self, name: str, array: Array) -> tuple[int, ...]:
         return _core.inspect(name, array)[0]
 
@@ -98,7 +101,7 @@ class _NativeKind(Kind):
 
 class _NumPy(_NativeKind):
     def export(self, name: str, array: Array) -> object:
-        return (array.view(np.uint16),) if array.dtype == _BFLOAT16 else array
+        return _core.BFloat16Bits(array.view(np.uint16)) if array.dtype == _BFLOAT16 else array
 
     def empty(self, name: str, like: Array, shape: tuple[int, ...], float32: bool) -> Array:
         return np.empty(shape, np.float32 if float32 else like.dtype)
@@ -116,13 +119,20 @@ class _Torch(_NativeKind):
                 f"{name} requires grad, but this call has no backward pass. "
                 f"Use torch.no_grad() or torch.inference_mode(), or pass {name}.detach()."
             )
+        if array.is_neg():
+            raise ValueError(f"{name} is negated lazily. Pass {name}.resolve_neg().")
         try:
             return self._to_dlpack(array)
         except (RuntimeError, BufferError) as error:
             raise TypeError(
                 f"{name} is a {array.layout} tensor on {array.device}, which cannot be read in "
-                "place. Pass a dense tensor on the CPU or on a CUDA GPU."
+                f"place ({str(error).splitlines()[0]}). Pass a plain dense tensor on the CPU "
+                "or on a CUDA GPU."
             ) from error
+
+    def mark_written(self, array: Array) -> None:
+        # So that autograd notices if it had saved the old values.
+        self._torch.autograd.graph.increment_version(array)
 
     def empty(self, name: str, like: Array, shape: tuple[int, ...], float32: bool) -> Array:
         return like.new_empty(shape, dtype=self._torch.float32 if float32 else None)
@@ -151,6 +161,10 @@ KINDS = _KindsByType()
 
 def export(name: str, array: Array) -> object:
     return KINDS[type(array)].export(name, array)
+
+
+def mark_written(array: Array) -> None:
+    KINDS[type(array)].mark_written(array)
 
 
 def export_indices(name: str, indices: Array) -> object:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from trunkline import _core
-from trunkline._arrays import KINDS, Array, export, export_indices
+from trunkline._arrays import KINDS, Array, export, export_indices, mark_written
 
 
 def _inputs(q: Array, k_cache: Array, v_cache: Array) -> tuple[object, ...]:
@@ -37,6 +37,7 @@ def _with_outputs(
     """Allocates the results that the caller did not bring, as `like`, and has `call` fill them."""
     if out is not None and not return_lse:
         call((export("out", out), None))
+        mark_written(out)
         return out
     kind, sizes = KINDS[type(like)], shape()
     result = kind.empty(name, like, sizes, float32=False) if out is None else out
@@ -44,6 +45,8 @@ def _with_outputs(
     call((export("out", result), export("lse", lse)))
     if out is None:
         result = kind.finish(like, result)
+    else:
+        mark_written(out)
     return (result, kind.finish(like, lse)) if return_lse else result
 
 
@@ -80,7 +83,7 @@ def paged_attention(
         window: A query at position p sees keys p - left to p + right. -1 is no bound.
         share: False reads every request's pages separately.
         num_splits: Cuts every KV range into this many parts. 0 leaves it to the planner.
-        out: Where to write the result, in q's dtype or float32.
+        out: Where to write the result, in q's dtype or float32. It may be q itself.
         return_lse: Also return the log-sum-exp: float32 [tokens, q_heads], in natural log.
 
     Returns:
@@ -167,8 +170,8 @@ def merge(outs: Array, lses: Array, *, out: Array | None = None) -> tuple[Array,
 
     Args:
         outs: [parts, tokens, heads, dim].
-        lses: float32 [parts, tokens, heads], in natural log. A part with -inf is empty, and its
-            output is ignored.
+        lses: float32 [parts, tokens, heads], in natural log. A part with an infinite LSE is
+            empty, and its output is ignored.
         out: Where to write the result, in any floating dtype. None: a new array like `outs`.
 
     Returns:
@@ -199,3 +202,5 @@ def append(k: Array, v: Array, k_cache: Array, v_cache: Array, slots: Array) -> 
     """
     values = export("k", k), export("v", v), export("k_cache", k_cache), export("v_cache", v_cache)
     _core.append((*values, export_indices("slots", slots)), _stream(k_cache))
+    mark_written(k_cache)
+    mark_written(v_cache)

@@ -32,6 +32,9 @@ class Info:
     cuda_built: bool
     gpus: list[GpuInfo]
 
+class BFloat16Bits:
+    def __init__(self, array: object, /) -> None: ...
+
 class Allocation:
     def __init__(self, shape: Sequence[int], dtype: str, gpu: int | None) -> None: ...
     def dlpack(self) -> Any: ...

@@ -1,8 +1,8 @@
 #include "api/argument.h"
 
 #include <algorithm>
-#include <cstdlib>
 
+#include "api/overlap.h"
 #include "core/require.h"
 #include "trunkline/trunkline.h"
 
@@ -17,13 +17,16 @@ std::ostream& operator<<(std::ostream& out, Dims dims) {
 Argument::Argument(const char* name, const View& view, int rank, const char* layout)
     : name_(name), layout_(layout), view_(view) {
   require(view.rank == rank, name, " has ", view.rank, " dimensions, but needs ", rank, ": ",
-          layout, ".");
+          layout,
+          view.rank < rank ? ". Add the missing axis, as in x[:, None]."
+                           : ". Drop or flatten an axis, as in x[:, 0].");
   for (int axis = 0; axis < rank; ++axis) {
     require(size(axis) >= 0 && size(axis) < INT32_MAX, name, " has shape ", dims(),
             ", but each size must be from 0 to ", INT32_MAX - 1, ".");
   }
   if (empty()) return;
-  require(view.data != nullptr, name, " has shape ", dims(), " but a null pointer. Set its data.");
+  require(view.data != nullptr, name, " has shape ", dims(),
+          " but no memory: its data is null. Pass an allocated array.");
   require(reinterpret_cast<uintptr_t>(view.data) % size_of(dtype()) == 0, name, " starts at ",
           view.data, ", which is not aligned for ", dtype(), ". Pass an aligned copy.");
 }
@@ -68,21 +71,30 @@ const Argument& Argument::require_device(Device device, const char* holder) cons
 }
 
 const Argument& Argument::require_distinct_elements() const {
-  if (empty()) return *this;
-  // Of any two axes, one must step over the whole of the other.
-  const auto steps_over = [&](int outer, int inner) {
-    return std::abs(stride(outer)) > std::abs(stride(inner)) * (size(inner) - 1);
-  };
-  for (int a = 0; a < view_.rank; ++a) {
-    bool distinct = size(a) == 1 || stride(a) != 0;
-    for (int b = 0; b < a; ++b) {
-      distinct = distinct && (size(a) == 1 || size(b) == 1 || steps_over(a, b) || steps_over(b, a));
-    }
-    require(distinct, name_, " has shape ", dims(), " and strides ",
-            Dims{view_.strides.data(), view_.rank},
-            ", so its elements overlap. Pass an array of its own, not an expanded one.");
-  }
+  require(empty() || !may_overlap_itself(view_), name_, " has shape ", dims(), " and strides ",
+          Dims{view_.strides.data(), view_.rank},
+          ", so its elements overlap. Pass an array of its own, not an expanded one.");
   return *this;
+}
+
+const Argument& Argument::require_apart_from(const Argument& other) const {
+  require(empty() || other.empty() || !overlap(view_, other.view_), name_, " overlaps ",
+          other.name_, " in memory, and the call writes to it. Pass a copy of one of them.");
+  return *this;
+}
+
+bool Argument::is_slice_of(const Argument& other) const {
+  const int skipped = other.view_.rank - view_.rank;
+  for (int axis = 0; axis < view_.rank; ++axis) {
+    if (size(axis) != other.size(axis + skipped) || stride(axis) != other.stride(axis + skipped)) {
+      return false;
+    }
+  }
+  const intptr_t distance =
+      reinterpret_cast<intptr_t>(view_.data) - reinterpret_cast<intptr_t>(other.view_.data);
+  const int64_t step = skipped == 0 ? 0 : other.stride(0) * size_of(dtype());
+  if (dtype() != other.dtype() || step == 0) return dtype() == other.dtype() && distance == 0;
+  return distance % step == 0 && distance / step >= 0 && distance / step < other.size(0);
 }
 
 int64_t Argument::stride(int axis) const {

@@ -38,6 +38,11 @@ class Argument {
   const Argument& require_device(Device device, const char* holder) const;
   /// For outputs: no two elements lie at one address.
   const Argument& require_distinct_elements() const;
+  /// For outputs: no byte of it is part of `other`.
+  const Argument& require_apart_from(const Argument& other) const;
+
+  /// Whether it is `other` itself or, if that has one more axis, `other[i]`.
+  bool is_slice_of(const Argument& other) const;
 
   TokenArray tokens() const;
   PagedArray pages() const;

@@ -78,7 +78,7 @@ void HostBatch::refuse(plan::Fault fault, const Shape& shape) const {
 void HostBatch::require_query_tokens(int64_t tokens) const {
   if (arrays_.has_query_offsets) {
     require(tokens == query_tokens(), "q has ", tokens, " tokens, but cu_seqlens_q ends at ",
-            query_tokens(), ". Make them agree.");
+            query_tokens(), ". If q is padded, pass only its first rows.");
   } else {
     require(tokens == query_tokens(), "q has ", tokens,
             " tokens, but block_table and seq_lens have ", query_tokens(),

@@ -71,22 +71,25 @@ Shape check_shape(const Argument& q, const Caches& caches) {
           .kv_dtype = k.dtype()};
 }
 
-/// `source` gives the device and the dtype that the output may have.
-Result check_outputs(const Outputs& outputs, const Argument& source, int64_t tokens, int64_t heads,
+/// `source` gives the device. The output may take its place, since each of its rows is read before
+/// that row is written; it may not touch the `others`.
+Result check_outputs(const Outputs& outputs, const Argument& source,
+                     std::initializer_list<const Argument*> others, int64_t tokens, int64_t heads,
                      int64_t dim) {
+  const auto check = [&](const Argument& output) {
+    output.require_device(source.device(), source.name()).require_distinct_elements();
+    for (const Argument* other : others) output.require_apart_from(*other);
+    return output.tokens();
+  };
   const Argument out("out", outputs.out, 3, "[tokens, heads, v_dim]");
-  out.require_vectors()
-      .require_device(source.device(), source.name())
-      .require_shape({tokens, heads, dim})
-      .require_distinct_elements();
-  Result result{.out = out.tokens(), .dtype = out.dtype(), .lse = {}};
+  Result result{.out = check(out.require_vectors().require_shape({tokens, heads, dim})),
+                .dtype = out.dtype(),
+                .lse = {}};
+  if (!out.is_slice_of(source)) out.require_apart_from(source);
   if (outputs.lse) {
-    result.lse = Argument("lse", *outputs.lse, 2, "[tokens, heads]")
-                     .require_float32()
-                     .require_device(source.device(), source.name())
-                     .require_shape({tokens, heads})
-                     .require_distinct_elements()
-                     .tokens();
+    const Argument lse("lse", *outputs.lse, 2, "[tokens, heads]");
+    result.lse = check(lse.require_float32().require_shape({tokens, heads}));
+    lse.require_apart_from(source).require_apart_from(out);
   }
   return result;
 }
@@ -127,7 +130,8 @@ Problem check_run(const Inputs& inputs, const Outputs& outputs, const RunOptions
           " heads of dims ", shape.qk_dim, "/", shape.v_dim, " in ", shape.pages, " pages of ",
           shape.page_size, ". Make a plan for these arrays.");
 
-  const Result result = check_outputs(outputs, q, query_tokens, shape.q_heads, shape.v_dim);
+  const Result result =
+      check_outputs(outputs, q, {&caches.k, &caches.v}, query_tokens, shape.q_heads, shape.v_dim);
   require<TypeError>(result.dtype == q.dtype() || result.dtype == DType::float32, "out has dtype ",
                      result.dtype, ". Give it q's dtype, ", q.dtype(), ", or float32.");
 
@@ -155,7 +159,7 @@ MergeProblem check_merge(const View& outs_view, const View& lses_view, const Out
   return {.outs = outs.pages(),
           .lses = lses.pages(),
           .outs_dtype = outs.dtype(),
-          .result = check_outputs(outputs, outs, outs.size(1), outs.size(2), outs.size(3)),
+          .result = check_outputs(outputs, outs, {&lses}, outs.size(1), outs.size(2), outs.size(3)),
           .parts = outs.size(0),
           .tokens = outs.size(1),
           .heads = outs.size(2),
@@ -187,6 +191,11 @@ AppendProblem check_append(const View& k_view, const View& v_view, const Mutable
   require<TypeError>(v.dtype() == k.dtype(), "v has dtype ", v.dtype(), ", but k has ", k.dtype(),
                      ". Give them one dtype.");
   slots.require_integers().require_device(k.device(), "k_cache").require_shape({k.size(0)});
+  caches.v.require_apart_from(caches.k);
+  for (const Argument* given : {&k, &v, &slots}) {
+    caches.k.require_apart_from(*given);
+    caches.v.require_apart_from(*given);
+  }
 
   const int64_t capacity = problem.pages * problem.page_size;
   for (int64_t i = 0; k.device().is_cpu() && i < problem.tokens; ++i) {

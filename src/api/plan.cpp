@@ -5,6 +5,7 @@
 #include "api/checks.h"
 #include "cpu/backend.h"
 #include "cpu/dispatch.h"
+#include "cpu/threads.h"
 #include "cuda/backend.h"
 #include "plan/host_executor.h"
 #include "plan/planner.h"
@@ -85,7 +86,7 @@ class Plan::Impl {
     return stats;
   }
 
-  mutable std::mutex mutex_;
+  mutable cpu::ForkSafeMutex mutex_;
   Device device_;
   std::unique_ptr<plan::Runner> runner_;
   plan::Settings settings_{};

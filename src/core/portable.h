@@ -47,6 +47,9 @@ TL_INLINE constexpr T round_up(T value, U multiple) {
   return static_cast<T>(ceil_div(value, multiple) * multiple);
 }
 
+/// For a buffer that is reused from step to step, while the sequences get longer.
+TL_INLINE constexpr uint64_t with_room_to_grow(uint64_t bytes) { return bytes + bytes / 8; }
+
 /// The integers from `begin` up to, not including, `end`.
 struct Range {
   int32_t begin = 0;

@@ -117,7 +117,8 @@ struct GivenStates {
   TL_INLINE int64_t count() const { return problem.parts; }
   TL_INLINE Softmax softmax(int64_t i) const {
     const float lse = *problem.lses.at<const float>(i, token, head);
-    return {lse, lse == -kInfinity ? 0.0F : 1.0F};
+    // FlashAttention-2 and FlashMLA mark an empty row with +inf.
+    return lse == -kInfinity || lse == kInfinity ? Softmax{} : Softmax{lse, 1};
   }
   TL_INLINE const T* vector(int64_t i) const { return problem.outs.at<const T>(i, token, head); }
 };

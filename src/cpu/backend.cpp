@@ -44,7 +44,7 @@ class Runner final : public plan::Runner {
             .min_share_ns = 20000,
             .crowded_bytes_per_ns = 20,
             .alone_bytes_per_ns = 30,
-            .reread_bytes_per_ns = 60,
+            .reread_bytes_per_ns = 45,
             .state_bytes_per_ns = 15,
             .item_ns = 500};
   }

@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <mutex>
 
 namespace trunkline::cpu {
 
@@ -13,6 +14,18 @@ int thread_limit();
 
 /// 0 follows OpenMP.
 void set_thread_limit(int threads);
+
+/// Is free in a forked child, where the thread that held it does not exist.
+class ForkSafeMutex {
+ public:
+  ForkSafeMutex();
+  void lock();
+  void unlock() { mutex_.unlock(); }
+
+ private:
+  std::mutex mutex_;
+  std::atomic<int> forks_;
+};
 
 /// Calls `body(thread, wait_for_all)` on up to `threads` threads. One means no pool at all.
 template <class Body>

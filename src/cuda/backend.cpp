@@ -1,16 +1,15 @@
 #include "cuda/backend.h"
 
-#include <cstring>
-
 #include "core/require.h"
 #include "cuda/kernels.h"
+#include "cuda/stream_memory.h"
 
 namespace trunkline::cuda {
 namespace {
 
 class Runner final : public plan::Runner {
  public:
-  Runner(int device, const Shape& shape) : device_(device), shape_(shape), memory_(device) {
+  Runner(int device, const Shape& shape) : device_(device), shape_(shape) {
     require_supported(device);
     const OnDevice current(device);
     sm90::prepare(shape);
@@ -25,7 +24,7 @@ class Runner final : public plan::Runner {
     require(!is_capturing(static_cast<cudaStream_t>(stream)),
             "the stream is capturing a CUDA graph, but planning runs on the host. Make the plan "
             "first, and capture only its run.");
-    require(!memory_.is_in_a_graph(),
+    require(!memory_ || !memory_->is_in_a_graph(),
             "this plan's run was captured in a CUDA graph, which an update would leave stale. Make "
             "a new plan and capture again.");
   }
@@ -34,18 +33,21 @@ class Runner final : public plan::Runner {
     const OnDevice current(device_);
     auto* on = static_cast<cudaStream_t>(stream);
 
-    // One copy for all arrays. It is from pageable memory, so it has left `staged_` on return.
     staged_.clear();
     const size_t rows = stage(work.rows, work.row_count);
     const size_t items = stage(work.items, work.item_count);
     const size_t share_begin = stage(work.share_begin, work.shares + 1);
     const size_t pages = stage(work.pages, work.page_count);
-    memory_.acquire(on);
-    memory_.reserve(staged_.size() + Workspace::bytes(shape_, work), on);
-    std::byte* base = memory_.get();
-    check(cudaMemcpyAsync(base, staged_.data(), staged_.size(), cudaMemcpyDefault, on),
-          "copying the plan");
-    memory_.release(on);
+    const size_t bytes = staged_.size() + Workspace::bytes(shape_, work);
+    std::unique_ptr<StreamMemory> larger;
+    if (!memory_ || memory_->bytes() < bytes) {
+      larger = std::make_unique<StreamMemory>(device_, with_room_to_grow(bytes), on);
+    }
+    StreamMemory& memory = larger ? *larger : *memory_;
+    std::byte* base = memory.data();
+    memory.acquire(on);
+    copy(device_, base, staged_.data(), staged_.size(), stream);
+    if (larger) memory_ = std::move(larger);
 
     work_ = work;
     work_.rows = reinterpret_cast<const Row*>(base + rows);
@@ -59,10 +61,10 @@ class Runner final : public plan::Runner {
     const OnDevice current(device_);
     auto* on = static_cast<cudaStream_t>(stream);
     const Job job{problem, work_, workspace_};
-    memory_.acquire(on);
+    memory_->acquire(on);
     sm90::attend(job, on);
     if (work_.merged_rows > 0) launch_merge(job, on);
-    memory_.release(on);
+    memory_->release(on);
   }
 
  private:
@@ -80,7 +82,7 @@ class Runner final : public plan::Runner {
   Shape shape_;
   plan::CostModel model_{};
   std::vector<std::byte> staged_;
-  StreamMemory memory_;
+  std::unique_ptr<StreamMemory> memory_;
   Work work_;
   Workspace workspace_;
 };

@@ -1,8 +1,5 @@
 #include "cuda/runtime.h"
 
-#include <map>
-#include <mutex>
-
 #include "core/require.h"
 #include "cuda/backend.h"
 
@@ -10,32 +7,6 @@ namespace trunkline::cuda {
 namespace {
 
 constexpr int kHopper = 90;
-
-/// Our own pool, since the default one gives its memory back at every synchronisation.
-struct Pool {
-  cudaMemPool_t memory = nullptr;
-  cudaStream_t cleanup = nullptr;
-};
-
-const Pool& pool_of(int device) {
-  static std::mutex mutex;
-  // Never destroyed: a plan in a static variable may outlive it otherwise.
-  static auto& pools = *new std::map<int, Pool>;
-  const std::scoped_lock lock(mutex);
-  Pool& pool = pools[device];
-  if (pool.memory == nullptr) {
-    cudaMemPoolProps properties{};
-    properties.allocType = cudaMemAllocationTypePinned;
-    properties.location.type = cudaMemLocationTypeDevice;
-    properties.location.id = device;
-    check(cudaStreamCreateWithFlags(&pool.cleanup, cudaStreamNonBlocking), "creating a stream");
-    check(cudaMemPoolCreate(&pool.memory, &properties), "creating a memory pool");
-    uint64_t kept_bytes = uint64_t{256} << 20;
-    check(cudaMemPoolSetAttribute(pool.memory, cudaMemPoolAttrReleaseThreshold, &kept_bytes),
-          "creating a memory pool");
-  }
-  return pool;
-}
 
 int attribute(cudaDeviceAttr which, int device) {
   int value = 0;
@@ -102,50 +73,6 @@ bool is_capturing(cudaStream_t stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   check(cudaStreamIsCapturing(stream, &status), "asking about the stream");
   return status != cudaStreamCaptureStatusNone;
-}
-
-StreamMemory::StreamMemory(int device) : device_(device) {}
-
-StreamMemory::~StreamMemory() {
-  if (last_use_ == nullptr) return;
-  try {
-    const OutsideCapture outside;
-    const OnDevice current(device_);
-    if (in_a_graph_) cudaDeviceSynchronize();  // replays record no event
-    cudaStream_t cleanup = pool_of(device_).cleanup;
-    cudaStreamWaitEvent(cleanup, last_use_, 0);
-    if (memory_ != nullptr) cudaFreeAsync(memory_, cleanup);
-    cudaEventDestroy(last_use_);
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-    // The runtime has shut down, and has taken the memory with it.
-  }
-}
-
-void StreamMemory::acquire(cudaStream_t stream) {
-  if (last_use_ == nullptr) {
-    check(cudaEventCreateWithFlags(&last_use_, cudaEventDisableTiming), "creating an event");
-  } else if (is_capturing(stream)) {
-    const OutsideCapture outside;
-    if (!in_a_graph_) check(cudaEventSynchronize(last_use_), "waiting for the plan");
-    in_a_graph_ = true;
-  } else {
-    check(cudaStreamWaitEvent(stream, last_use_, 0), "waiting for the plan");
-  }
-}
-
-void StreamMemory::release(cudaStream_t stream) {
-  if (!is_capturing(stream)) check(cudaEventRecord(last_use_, stream), "recording an event");
-}
-
-void StreamMemory::reserve(size_t bytes, cudaStream_t stream) {
-  if (bytes <= bytes_) return;
-  const size_t roomy = bytes + bytes / 8;  // sequences grow a little with each step
-  void* larger = nullptr;
-  check(cudaMallocFromPoolAsync(&larger, roomy, pool_of(device_).memory, stream),
-        "allocating a plan's workspace");
-  if (memory_ != nullptr) cudaFreeAsync(memory_, stream);
-  memory_ = larger;
-  bytes_ = roomy;
 }
 
 std::shared_ptr<void> allocate(int device, size_t bytes) {

@@ -48,33 +48,6 @@ class OutsideCapture {
 
 bool is_capturing(cudaStream_t stream);
 
-/// Device memory that is used from one stream at a time, though not always the same one, and is
-/// freed after its last use without anyone waiting. Call it with its device current.
-class StreamMemory {
- public:
-  explicit StreamMemory(int device);
-  StreamMemory(const StreamMemory&) = delete;
-  StreamMemory& operator=(const StreamMemory&) = delete;
-  ~StreamMemory();
-
-  /// These two bracket each use.
-  void acquire(cudaStream_t stream);
-  void release(cudaStream_t stream);
-
-  /// Between them, makes it at least this large. Growing loses the contents; failing does not.
-  void reserve(size_t bytes, cudaStream_t stream);
-
-  std::byte* get() const { return static_cast<std::byte*>(memory_); }
-  bool is_in_a_graph() const { return in_a_graph_; }
-
- private:
-  int device_;
-  void* memory_ = nullptr;
-  size_t bytes_ = 0;
-  cudaEvent_t last_use_ = nullptr;
-  bool in_a_graph_ = false;
-};
-
 struct Launch {
   int64_t blocks;
   int threads;

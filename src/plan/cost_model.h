@@ -37,8 +37,8 @@ struct CostModel {
 
   double crowded_bytes_per_ns;  ///< one worker's part of the memory bandwidth
   double alone_bytes_per_ns;    ///< what one worker can pull when the others leave it room
-  double reread_bytes_per_ns;  ///< of a range that another request has just read
-  double state_bytes_per_ns;  ///< states pass between workers, which on a CPU is slow
+  double reread_bytes_per_ns;   ///< of a range that another request has just read
+  double state_bytes_per_ns;    ///< states pass between workers, which on a CPU is slow
   double item_ns;               ///< to start and finish an item, besides its rows
 
   /// Of one token under one KV head.

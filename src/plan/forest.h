@@ -1,7 +1,7 @@
-// Steps 3 and 4: compare neighbours exactly, which defines the forest, and choose what to share.
+// Step 3: compare neighbours exactly, which defines the forest.
 #pragma once
 
-#include "plan/cost_model.h"
+#include "plan/min_tree.h"
 #include "plan/requests.h"
 
 namespace trunkline::plan {
@@ -15,7 +15,6 @@ struct Node {
   Range common{};
   int32_t children = 0;
   int32_t parent = kNoNode;
-  int32_t depth = 0;
 
   bool chosen = false;      ///< read once for all its requests; every leaf is
   int32_t above = kNoNode;  ///< the nearest chosen ancestor
@@ -84,14 +83,17 @@ TL_PORTABLE int32_t common_end(const Team& team, const Requests& requests, const
   const int64_t equal =
       team.find_first(columns.size(), [=](int64_t i) { return of_a[i] != of_b[i]; });
   if (equal == 0) return 0;
-  return static_cast<int32_t>(
-      lesser<int64_t>((columns.begin + equal) * requests.page_size, both.end));
+  const auto end =
+      static_cast<int32_t>(lesser<int64_t>((columns.begin + equal) * requests.page_size, both.end));
+  // A node begins where its last window does. A request whose window is far ahead would take more
+  // from its neighbours' range than it adds.
+  const int32_t lag = both.begin - lesser(a.live.begin, b.live.begin);
+  return lag > end - both.begin ? 0 : end;
 }
 
 }  // namespace detail
 
-/// Adds a node for each longest run of neighbours that have a range in common. A node's work is
-/// the length of its run, so the total is at most the sum of the requests' depths.
+/// Adds a node for each longest run of neighbours that have a range in common.
 template <class Executor>
 TL_PORTABLE void find_common_ranges(Executor& exec, const Requests& requests,
                                     const Forest& forest) {
@@ -111,21 +113,20 @@ TL_PORTABLE void find_common_ranges(Executor& exec, const Requests& requests,
     });
   });
 
+  const MinTree by_end(exec, size + 1, [&](int32_t gap) { return ends[gap]; });
+  const MinTree by_begin(exec, size, [&](int32_t rank) { return -at_rank(rank).live.begin; });
   exec.for_each(size, [&](int32_t gap) {
     const int32_t end = ends[gap];
     if (end == 0) return;
-    int32_t first = gap - 1;
-    while (ends[first] > end) --first;
+    const int32_t first = by_end.first_below<-1>(gap - 1, end + 1);
     if (ends[first] == end) return;  // an earlier gap stands for this node
 
-    Node node{.ranks = {first, first}, .common = {0, end}, .children = 1};
-    do {
-      node.common.begin = greater(node.common.begin, at_rank(node.ranks.end).live.begin);
-      if (ends[++node.ranks.end] == end) {
-        node_of_gap[node.ranks.end] = gap - 1;
-        ++node.children;
-      }
-    } while (ends[node.ranks.end] >= end);
+    Node node{.ranks = {first, gap}, .children = 1};
+    for (; ends[node.ranks.end] == end; ++node.children) {
+      node_of_gap[node.ranks.end] = gap - 1;
+      node.ranks.end = by_end.first_below<1>(node.ranks.end + 1, end + 1);
+    }
+    node.common = {-by_begin.minimum(node.ranks), end};
     forest.nodes[gap - 1] = node;
   });
 
@@ -135,62 +136,6 @@ TL_PORTABLE void find_common_ranges(Executor& exec, const Requests& requests,
     const bool left_is_closer = ends[ranks.begin] > ends[ranks.end];
     forest.nodes[i].parent = node_of_gap[left_is_closer ? ranks.begin : ranks.end];
   });
-  exec.for_each(size, [&](int32_t i) {
-    Node& node = forest.nodes[i];
-    for (int32_t up = node.parent; up != kNoNode; up = forest.nodes[up].parent) ++node.depth;
-  });
-}
-
-namespace detail {
-
-/// Bounds the states of a row, and so the workspace, whatever the table holds.
-constexpr int32_t kMaxLevels = 32;
-
-TL_INLINE void inherit(const Forest& forest, Node& node) {
-  if (node.parent == kNoNode) return;
-  const Node& parent = forest.nodes[node.parent];
-  node.above = parent.chosen ? node.parent : parent.above;
-  node.level = parent.level + (parent.chosen ? 1 : 0);
-  if (!parent.chosen) node.wasted_ns = parent.wasted_ns * node.ranks.size() / parent.ranks.size();
-}
-
-/// A declined node's tokens pass to its children, each of which reads them. That waste adds up
-/// down the tree, and a node is chosen once it exceeds the price: an item, and a state per row.
-/// So a long chain of short nodes is shared in a few strides.
-TL_INLINE void choose(const Forest& forest, Node& node, const Shape& shape,
-                      const CostModel& model) {
-  const int32_t tokens = forest.own_token_count(node);
-  const double reread_ns = shape.kv_bytes() / model.reread_bytes_per_ns;
-  node.wasted_ns += reread_ns * tokens * (node.children - 1);
-
-  const int32_t rows = forest.rows(node).size() * shape.group();
-  // The first shared level also turns the leaf's direct write into a state.
-  const int states_per_row = node.level == 0 ? 2 : 1;
-  const double price_ns = model.item_ns * ceil_div(rows, model.wide.max_rows) +
-                          model.state_ns(shape) * rows * states_per_row;
-  // The price rises with depth, so that a deep tree spreads its levels before it meets the cap.
-  node.chosen =
-      tokens > 0 && node.level < kMaxLevels && node.wasted_ns > price_ns * (1 << node.level / 8);
-}
-
-}  // namespace detail
-
-/// Decides from the roots down, one depth at a time.
-template <class Executor>
-TL_PORTABLE void choose_shared_nodes(Executor& exec, const Forest& forest, const Shape& shape,
-                                     const CostModel& model) {
-  for (int32_t depth = 0;; ++depth) {
-    const int64_t decided = exec.sum(forest.size, [&](int32_t i) {
-      Node& node = forest.nodes[i];
-      if (node.depth != depth || node.ranks.empty()) return 0;
-      detail::inherit(forest, node);
-      detail::choose(forest, node, shape, model);
-      return 1;
-    });
-    if (decided == 0) break;
-  }
-  exec.for_each(forest.size,
-                [&](int32_t rank) { detail::inherit(forest, forest.nodes[forest.size + rank]); });
 }
 
 }  // namespace trunkline::plan

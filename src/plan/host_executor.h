@@ -56,7 +56,7 @@ class HostExecutor {
     Block& block = blocks_[used_++];
     const size_t bytes = count * sizeof(T);
     if (block.bytes < bytes || !block.memory) {
-      const size_t roomy = bytes + bytes / 8;  // sequences grow a little with each step
+      const size_t roomy = with_room_to_grow(bytes);
       block = {std::make_unique_for_overwrite<std::byte[]>(roomy), roomy};
     }
     return reinterpret_cast<T*>(block.memory.get());

@@ -1,6 +1,7 @@
 // From a block table to work items. docs/how-it-works.md walks through the steps.
 #pragma once
 
+#include "plan/choose.h"
 #include "plan/forest.h"
 #include "plan/order.h"
 #include "plan/requests.h"

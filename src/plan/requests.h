@@ -97,13 +97,13 @@ template <class Index, class Team>
 TL_PORTABLE int32_t copy_pages(const Team& team, int32_t* to, const Index* from, int64_t stride,
                                int32_t count, int32_t pages) {
   using Unsigned = std::make_unsigned_t<Index>;
-  const auto copy = [&](auto step) {
+  const auto copy = [&](int64_t step) {
     team.for_each(count, [=](int64_t i) { to[i] = static_cast<int32_t>(from[i * step]); });
     return team.find_first(count, [=](int64_t i) {
       return static_cast<Unsigned>(from[i * step]) >= static_cast<Unsigned>(pages);
     });
   };
-  return stride == 1 ? copy(std::integral_constant<int64_t, 1>{}) : copy(stride);
+  return stride == 1 ? copy(1) : copy(stride);  // a constant step lets the compiler vectorise
 }
 
 }  // namespace detail

@@ -259,8 +259,10 @@ TL_PORTABLE Work schedule(Executor& exec, const Requests& requests, const Forest
   const Cost* starts = exec.scan(cells.count, [&](int32_t i) { return cells.each[i].cost; });
   const detail::Axis axis{starts[cells.count], spans.shares, spans.tapers};
   const auto for_each_part = [&](int32_t i, auto visit) {
-    return detail::for_each_part(cells.each[i], spans[cells.each[i].span], starts[i], axis,
-                                 forced_splits == 0, visit);
+    const Span& span = spans[cells.each[i].span];
+    // One cut sends all of a span's rows through the merge, and many small cells balance without.
+    const bool may_cut = forced_splits == 0 && span.cells.size() <= 4 * spans.shares;
+    return detail::for_each_part(cells.each[i], span, starts[i], axis, may_cut, visit);
   };
   const int64_t* first_item = exec.scan(
       cells.count, [&](int32_t i) { return for_each_part(i, [](Range, int32_t, int32_t) {}); });

@@ -30,6 +30,7 @@ TEST_P(Merge, GivesTheStatesWorkedOutByHand) {
       {{{0, -INFINITY}, {0, -INFINITY}}, {0, -INFINITY}},
       {{{NAN, -INFINITY}, {2, 1.5}}, {2, 1.5}},
       {{{2, 1.5}, {NAN, -INFINITY}}, {2, 1.5}},
+      {{{NAN, INFINITY}, {2, 1.5}}, {2, 1.5}},
       {{{1, 0}, {5, std::log(3)}}, {4, std::log(4)}},
       {{{1, -90000}, {3, 90000}, {5, 0}}, {3, 90000}},
   };

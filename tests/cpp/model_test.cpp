@@ -90,8 +90,38 @@ TEST(Gpu, ARunCanBeCapturedAndThenPinsItsPlan) {
   EXPECT_TRUE(scenario.run(plan, kGpu).same_bits(result));
 }
 
+TEST(Gpu, AGraphKeepsTheMemoryOfADroppedPlan) {
+  const ScopedMachine machine({});
+  const Scenario scenario = mixed_batch();
+  const Result result = scenario.blank_result();
+  const Inputs inputs = scenario.inputs(kGpu);
+  const Outputs outputs = result.on(kGpu);
+  const Batch batch = scenario.batch(kGpu);
+  const auto held_after_another_plan = [&] {
+    Plan(inputs, batch).stats();
+    return cuda_model::live_allocations();
+  };
+  const int before = held_after_another_plan();
+  cudaStream_t stream = nullptr;
+  ASSERT_EQ(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), cudaSuccess);
+
+  std::shared_ptr<void> graph;
+  {
+    std::optional<Plan> plan(std::in_place, inputs, batch);
+    const cuda_model::ScopedCapture capture(stream);
+    plan->run(inputs, outputs, {}, stream);
+    plan.reset();
+    EXPECT_EQ(cudaGetLastError(), cudaSuccess) << "dropping a plan spoilt the capture";
+    graph = capture.graph();
+  }
+  EXPECT_EQ(held_after_another_plan(), before + 1);
+  graph.reset();
+  EXPECT_EQ(held_after_another_plan(), before);
+}
+
 TEST(Gpu, PlansGiveTheirMemoryBack) {
   const ScopedMachine machine({});
+  mixed_batch().plan(kGpu);  // frees what earlier tests' graphs have let go of
   const int before = cuda_model::live_allocations();
   {
     const Scenario scenario = mixed_batch();

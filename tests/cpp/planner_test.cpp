@@ -40,6 +40,20 @@ TEST_P(Planner, SharesATrunkWhoseStartTheWindowHasEvicted) {
   EXPECT_EQ(scenario.plan(device()).stats().kv_bytes_read, scenario.distinct_kv_bytes);
 }
 
+TEST_P(Planner, AWindowFarAheadDoesNotSpoilTheOthersSharing) {
+  const Scenario scenario({.requests = behind(8192, copies(32, 16) + lengths({4000})),
+                           .heads = {4, 1},
+                           .plan = {.window = {4095, 0}}},
+                          Scenario::kTablesOnly);
+  EXPECT_LT(scenario.plan(device()).stats().kv_bytes_read, scenario.per_request_kv_bytes / 8);
+}
+
+TEST_P(Planner, ALongPrefillWritesItsOutputDirectly) {
+  const PlanStats stats = stats_of(
+      {.requests = with_queries({8192}, lengths({8192})), .heads = {32, 8}, .dims = {8}}, device());
+  EXPECT_EQ(stats.workspace_bytes, 0);
+}
+
 TEST_P(Planner, SharesALongTrunkOfOneKvHead) {
   const PlanStats stats =
       stats_of({.requests = behind(4000, copies(8, 1)), .heads = {8, 1}}, device());

@@ -26,6 +26,8 @@ MISTAKES = {
     "floating_table": (TypeError, "block_table", BATCH.block_table.astype(np.float32)),
     "no_array": (TypeError, "k_cache", None),
     "ragged_lists": (ValueError, "block_table", [[0, 1], [0], [0]]),
+    "stray_comma": (TypeError, "k_cache", (BATCH.k_cache,)),
+    "no_flag": (TypeError, "causal", None),
     "text": (TypeError, "seq_lens", "513"),
 }
 
@@ -46,6 +48,27 @@ def test_a_stride_that_is_no_whole_number_of_elements_is_refused():
     records = np.zeros((3, 8), [("q", np.float16, 64), ("flag", np.uint8)])
     with pytest.raises((TypeError, ValueError), match=r"\bq\b"):
         tl.paged_attention(*BATCH._replace(q=records["q"]))
+
+
+def test_a_lazily_negated_tensor_is_refused():
+    batch = to_torch(BATCH)
+    with pytest.raises(ValueError, match="v_cache"):
+        tl.paged_attention(*batch._replace(v_cache=torch._neg_view(batch.v_cache)))
+
+
+def test_autograd_notices_that_a_saved_tensor_was_overwritten():
+    batch = to_torch(BATCH)
+    token = batch.k_cache[0, :1].clone()
+    out = torch.ones_like(batch.q)
+    writes = {
+        out: lambda: tl.paged_attention(*batch, out=out),
+        batch.v_cache: lambda: tl.append(token, token, batch.k_cache, batch.v_cache, [0]),
+    }
+    for saved, write in writes.items():
+        loss = (torch.ones((), requires_grad=True) * saved).sum()
+        write()
+        with pytest.raises(RuntimeError, match="inplace"):
+            loss.backward()
 
 
 def test_options_are_keyword_only():

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -99,6 +100,39 @@ def decode_then_fork():
 
 def test_a_fork_after_threads_works_in_both_processes():
     assert_passes(decode_then_fork)
+
+
+def keep_running_in_the_background():
+    batch = make_batch(16384)
+    plan, started = tl.plan(*batch), threading.Event()
+
+    def run_forever():
+        while True:
+            plan.run(*batch.layer)
+            started.set()
+
+    threading.Thread(target=run_forever, daemon=True).start()
+    started.wait()
+    return plan, batch
+
+
+def test_the_process_exits_cleanly_while_a_daemon_thread_is_in_a_call():
+    assert_passes(keep_running_in_the_background)
+
+
+def fork_while_a_plan_is_running():
+    plan, batch = keep_running_in_the_background()
+    for _ in range(3):
+        child = multiprocessing.get_context("fork").Process(
+            target=lambda: assert_near_reference(plan.run(*batch.layer), batch), daemon=True
+        )
+        child.start()
+        child.join(30)
+        assert child.exitcode == 0
+
+
+def test_a_forked_child_can_use_a_plan_that_was_running():
+    assert_passes(fork_while_a_plan_is_running)
 
 
 def decode_from_four_callers_on_one_core():

@@ -199,13 +199,15 @@ template <class Math, int kUnroll, int kRows, int kChunks, int kChunkStride, cla
 TL_INLINE void add_values(Floats* o, int steps, Decay decay, P p, V v, Aside aside) {
   const auto at = [o](int row, int i)
                       TL_LAMBDA { return o + i / 2 * kChunkStride + 2 * row + i % 2; };
+  // Summing a tile on its own first keeps rounding errors from piling up over a long range.
   Floats c[kRows][2 * kChunks];
   TL_UNROLL for (int row = 0; row < kRows; ++row) {
-    TL_UNROLL for (int i = 0; i < 2 * kChunks; ++i) c[row][i] = *at(row, i) * decay(row);
+    TL_UNROLL for (int i = 0; i < 2 * kChunks; ++i) c[row][i] = Floats{};
   }
   multiply_add<Math, kUnroll>(c, steps, p, v, aside);
   TL_UNROLL for (int row = 0; row < kRows; ++row) {
-    TL_UNROLL for (int i = 0; i < 2 * kChunks; ++i) * at(row, i) = c[row][i];
+    const float factor = decay(row);
+    TL_UNROLL for (int i = 0; i < 2 * kChunks; ++i) * at(row, i) = *at(row, i) * factor + c[row][i];
   }
 }
 

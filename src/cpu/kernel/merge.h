@@ -6,7 +6,8 @@
 namespace trunkline::cpu::TL_ISA {
 
 template <class States>
-TL_INLINE void merge(const States& states, const Result& result, int64_t token, int64_t head, int dim) {
+TL_INLINE void merge(const States& states, const Result& result, int64_t token, int64_t head,
+                     int dim) {
   // Much of what follows in memory was written by another core, and is slow to come.
   constexpr uintptr_t kPrefetchDistance = 4096;
   for (int first = 0; first < dim; first += kMaxDim) {
@@ -24,17 +25,20 @@ TL_INLINE void merge(const States& states, const Result& result, int64_t token, 
         return sum + x * weight;
       });
     }
-    write_result(result, token, head, first, vector, dims, rule.normalizer(), [&] { return rule.lse(); });
+    write_result(result, token, head, first, vector, dims, rule.normalizer(),
+                 [&] { return rule.lse(); });
   }
 }
 
 inline void merge_stored(const Job& job, Range vectors) {
   const Shape& shape = job.problem.shape;
-  for (int32_t index = vectors.begin / shape.q_heads; index * shape.q_heads < vectors.end; ++index) {
+  for (int32_t index = vectors.begin / shape.q_heads; index * shape.q_heads < vectors.end;
+       ++index) {
     const Row& row = job.work.rows[index];
     if (row.is_direct()) continue;
     const int32_t first = index * shape.q_heads;
-    const Range heads = Range{vectors.begin - first, vectors.end - first}.intersect({0, shape.q_heads});
+    const Range heads =
+        Range{vectors.begin - first, vectors.end - first}.intersect({0, shape.q_heads});
     for (int head = heads.begin; head < heads.end; ++head) {
       merge(StoredStates{job, row, head}, job.problem.result, row.token, head, shape.v_dim);
     }

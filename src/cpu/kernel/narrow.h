@@ -36,8 +36,10 @@ class NarrowLoop {
     blocks_ = ceil_div(rows.count(), kRows);
     start(rows);
 
-    // Short sweeps keep closer to the order of addresses, but load and store O more often.
-    const bool short_sweeps = blocks_ == 1 && heads_ > 1 && has_heads_inside_tokens(problem_.v);
+    // Short sweeps keep closer to the order of addresses, but add to O more often, which costs time
+    // and more rounding than an fp32 result should have.
+    const bool short_sweeps = blocks_ == 1 && heads_ > 1 && has_heads_inside_tokens(problem_.v) &&
+                              problem_.shape.q_dtype != DType::float32;
 
     // While a tile's K is read, the scout's V is fetched; while its V is, the scout's next K.
     Tile scout(job, item, end);
@@ -167,16 +169,17 @@ class NarrowLoop {
     for (Unit *unit = units_, *end = unit + heads_ * blocks_; unit < end; ++unit) {
       Floats* scores = unit->scores;
       LaneSoftmax softmax = unit->softmax;
+      Floats tile_sum = {};
       Floats tile_max = scores[0];
       TL_UNROLL for (int i = 1; i < kScoreVectors; ++i) tile_max = max(tile_max, scores[i]);
       unit->decay = softmax.raise(max_across<kTokens>(tile_max), scale);
       TL_UNROLL for (int i = 0; i < kScoreVectors; ++i) {
         const Floats weights = exp2(scores[i] - softmax.reference(), scale);
-        softmax.sum += weights;
+        tile_sum += weights;
         Math::store_neighbours(reinterpret_cast<float*>(scores) + i * kLanes / Math::kPack,
                                weights);
       }
-      unit->softmax = softmax;
+      unit->softmax = {softmax.max, softmax.sum + tile_sum};
     }
   }
 

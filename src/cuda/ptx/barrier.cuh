@@ -34,7 +34,7 @@ TL_DEVICE void wait(Barrier& barrier, uint32_t parity) {
 }
 
 /// TMA and wgmma reach shared memory through the async proxy. They see plain stores, cp.async and
-/// barrier initialisation only after this fence.
+/// barrier initialisation only after this fence, and only it keeps their writes behind plain reads.
 TL_DEVICE void fence_async_proxy() { ::cuda::ptx::fence_proxy_async(::cuda::ptx::space_shared); }
 
 }  // namespace trunkline::ptx

@@ -21,6 +21,7 @@ class NarrowLoop {
       const KvSlot tile = feed_.next_tile(kTokens);
       float s[kTokens / 2] = {};
       add_scores(s, feed_.wait_for_k(tile));
+      finish_reading();
       feed_.release_k(tile);
       if (!feed_.has_tile()) feed_.release_task();
 
@@ -29,6 +30,7 @@ class NarrowLoop {
       state_.round_weights(s, p);
       state_.rescale();
       add_values(p, feed_.wait_for_v(tile));
+      finish_reading();
       feed_.release_v(tile);
     } while (feed_.has_tile());
   }
@@ -37,6 +39,9 @@ class NarrowLoop {
   using KvTile = typename Feed<kDim>::KvTile;
   static constexpr int kTokens = tile_tokens(kDim, true);
   static constexpr int kStep = 16;  // each load is of 16 rows by 16 columns
+
+  /// An arrival does not wait for ldmatrix, so without this TMA could overwrite what it is reading.
+  TL_DEVICE static void finish_reading() { ptx::fence_async_proxy(); }
 
   /// S += Q K^T
   TL_DEVICE void add_scores(float (&s)[kTokens / 2], const KvTile& keys) const {

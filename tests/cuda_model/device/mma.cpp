@@ -12,6 +12,7 @@ void load_matrices(uint32_t* matrices, const void* row, bool transposed) {
     uint32_t* matrices;
     const std::byte* row;
   } mine{matrices, block().shared.at(row, kChunkBytes, kChunkBytes, "ldmatrix")};
+  block().shared.note_ldmatrix(mine.row, ptx::thread_index());
 
   block().warp().collective(transposed ? "ldmatrix.trans" : "ldmatrix", mine, [=](auto of) {
     for (int matrix = 0; matrix < 4; ++matrix) {

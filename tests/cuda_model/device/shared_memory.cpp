@@ -15,6 +15,7 @@ SharedMemory::SharedMemory(size_t bytes, int threads)
     : data_(static_cast<std::byte*>(operator new(bytes, kAlignment))),
       bytes_(bytes),
       writes_(bytes / kChunkBytes),
+      reads_(bytes / kChunkBytes),
       fences_(threads) {
   std::memset(data_, kPoison, bytes);
 }

@@ -16,7 +16,7 @@ constexpr uint32_t swizzled(uint32_t address) { return address ^ (address >> 3 &
 
 class SharedMemory {
  public:
-  /// Counts the cp.async copies that have landed.
+  /// Counts the cp.async copies that have landed, and the rows that ldmatrix has read.
   using Time = uint32_t;
 
   SharedMemory(size_t bytes, int threads);
@@ -45,36 +45,51 @@ class SharedMemory {
 
   void note_cp_async(const std::byte* chunk, int writer) { write_of(chunk) = {++now_, writer}; }
   void note_tensor_copy(const std::byte* chunk) { write_of(chunk) = {}; }
+  void note_ldmatrix(const std::byte* chunk, int reader) {
+    reads_[(chunk - data_) / kChunkBytes] = {++now_, reader};
+  }
   void note_fence(int thread) { fences_[thread] = now_; }
   Time last_fence(int thread) const { return fences_[thread]; }
 
   /// A chunk as wgmma reads it. If cp.async wrote it, the writer or the reader must have fenced.
   const std::byte* through_async_proxy(uint32_t address, Time reader_fence) {
     const std::byte* chunk = at(address, kChunkBytes, kChunkBytes, "wgmma");
-    const Write& write = write_of(chunk);
-    if (write.landed > reader_fence && write.landed > fences_[write.thread]) {
+    const Access& write = write_of(chunk);
+    if (write.time > reader_fence && write.time > fences_[write.thread]) {
       fault("wgmma reads shared offset ", chunk - data_, " with no fence_async_proxy since thread ",
             write.thread, "'s cp.async landed there");
     }
     return chunk;
   }
 
+  /// TMA may overwrite what ldmatrix has read only once the reader has fenced.
+  void check_overwrite(const std::byte* first, size_t bytes) const {
+    for (size_t offset = first - data_, end = offset + bytes; offset < end; offset += kChunkBytes) {
+      const Access& read = reads_[offset / kChunkBytes];
+      if (read.time > fences_[read.thread]) {
+        fault("TMA writes shared offset ", offset, " with no fence_async_proxy since thread ",
+              read.thread, "'s ldmatrix read there");
+      }
+    }
+  }
+
  private:
   // The system keeps the first KB of the shared window.
   static constexpr uint32_t kBase = 1024;
 
-  struct Write {
-    Time landed = 0;
+  struct Access {
+    Time time = 0;
     int thread = 0;
   };
 
-  Write& write_of(const std::byte* chunk) { return writes_[(chunk - data_) / kChunkBytes]; }
+  Access& write_of(const std::byte* chunk) { return writes_[(chunk - data_) / kChunkBytes]; }
 
   std::byte* data_;
   size_t bytes_;
   Time now_ = 0;
-  std::vector<Write> writes_;  // per chunk
-  std::vector<Time> fences_;   // per thread
+  std::vector<Access> writes_;  // per chunk
+  std::vector<Access> reads_;   // per chunk
+  std::vector<Time> fences_;    // per thread
 };
 
 }  // namespace trunkline::cuda_model

@@ -110,8 +110,9 @@ void trunkline::ptx::copy_box(void* shared, const CUtensorMap& encoded, const in
   if (corner[0] % (16 / kElementBytes) != 0) {
     fault("TMA needs alignment to 16 bytes, but its box starts at element ", corner[0]);
   }
-  std::memset(block().shared.at(shared, map.box_bytes(), kRowBytes, "TMA"), kPoison,
-              map.box_bytes());
+  std::byte* destination = block().shared.at(shared, map.box_bytes(), kRowBytes, "TMA");
+  block().shared.check_overwrite(destination, map.box_bytes());
+  std::memset(destination, kPoison, map.box_bytes());
 
   MBarrier& counter = MBarrier::of(barrier);
   const Coordinates from = {corner[0], corner[1], corner[2], corner[3]};

@@ -1,16 +1,25 @@
 // Streams, and what may not happen while one of them captures a graph.
+#include <map>
 #include <mutex>
-#include <set>
+#include <vector>
 
 #include "cuda_model/control.h"
 #include "device/fault.h"
 #include "runtime/runtime.h"
 
+struct UserObject {
+  std::shared_ptr<void> owned;
+};
+
+struct Graph {
+  std::vector<std::unique_ptr<UserObject>> objects;
+};
+
 namespace trunkline::cuda_model {
 namespace {
 
 std::mutex mutex;
-std::set<cudaStream_t> capturing;
+std::map<cudaStream_t, std::shared_ptr<Graph>> capturing;
 thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 
 bool is_capturing(cudaStream_t stream) {
@@ -32,7 +41,12 @@ cudaError_t refuse_if(bool during_capture, const char* call) {
 
 ScopedCapture::ScopedCapture(cudaStream_t stream) : stream_(stream) {
   const std::lock_guard lock(mutex);
-  capturing.insert(stream_);
+  capturing[stream_] = std::make_shared<Graph>();
+}
+
+std::shared_ptr<void> ScopedCapture::graph() const {
+  const std::lock_guard lock(mutex);
+  return capturing.at(stream_);
 }
 
 ScopedCapture::~ScopedCapture() {
@@ -73,6 +87,26 @@ cudaError_t cudaDeviceSynchronize() { return refuse_if(any_is_capturing(), __fun
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
   *status = is_capturing(stream) ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
+                                     unsigned long long*, cudaGraph_t* graph) {
+  cudaStreamIsCapturing(stream, status);
+  const std::lock_guard lock(mutex);
+  *graph = *status == cudaStreamCaptureStatusActive ? capturing.at(stream).get() : nullptr;
+  return cudaSuccess;
+}
+
+cudaError_t cudaUserObjectCreate(cudaUserObject_t* object, void* pointer, void (*destroy)(void*),
+                                 unsigned, unsigned) {
+  *object = new UserObject{{pointer, destroy}};
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphRetainUserObject(cudaGraph_t graph, cudaUserObject_t object, unsigned,
+                                      unsigned) {
+  graph->objects.emplace_back(object);
   return cudaSuccess;
 }
 

@@ -203,6 +203,18 @@ TEST(Faults, SharedAddresses) {
   expect_fault({1, 8}, "is not initialised", [] { ptx::wait(shared_as<ptx::Barrier>(), 1); });
 }
 
+TEST(Faults, TmaOverwritesWhatLdmatrixRead) {
+  const DeviceArray<uint16_t> source(std::vector<uint16_t>(64 * 64));
+  static CUtensorMap map;
+  Tensor{source.data(), {64, 64, 1, 1}, {128, 8192, 8192}, {64, 64, 1, 1}}.encode(map);
+  expect_fault({32, sizeof(Pipe)}, "ldmatrix read there", [] {
+    Pipe& pipe = shared_as<Pipe>();
+    uint32_t matrices[4];
+    ptx::load_matrices(matrices, pipe.kv.chunk_at(ptx::thread_index(), 0));
+    if (ptx::thread_index() == 0) ptx::copy_box(&pipe.kv, map, {0, 0, 0, 0}, pipe.kv_full);
+  });
+}
+
 TEST(Faults, RegisterBudget) {
   expect_fault({128}, "not a multiple of 8", [] { ptx::shrink_registers<100>(); });
   expect_fault({384}, "registers, to grow from 168 to 240", [] {

@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
+#include <memory>
 
 namespace trunkline::cuda_model {
 
@@ -44,6 +45,9 @@ class ScopedCapture {
   explicit ScopedCapture(cudaStream_t stream);
   ScopedCapture(const ScopedCapture&) = delete;
   ~ScopedCapture();
+
+  /// What the captured work has asked the graph to keep lives as long as this.
+  std::shared_ptr<void> graph() const;
 
  private:
   cudaStream_t stream_;
