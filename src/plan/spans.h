@@ -26,7 +26,7 @@ struct Span {
   Cost fixed_cost = 0;   ///< of any item of it
   Cost column_cost = 0;  ///< of a whole column as one item
 
-  // Set by schedule.h.
+  // Set by cells.h and schedule.h.
   Range cells{};
   int32_t chunks = 1;
   int32_t states_per_chunk = 0;

@@ -16,6 +16,7 @@ void check(const Scenario& scenario, const Reference& reference, const Backend& 
   EXPECT_EQ(stats.query_tokens, scenario.q.size(0));
   EXPECT_EQ(stats.kv_bytes_read + stats.kv_bytes_saved, scenario.per_request_kv_bytes);
   EXPECT_GE(stats.kv_bytes_read, scenario.distinct_kv_bytes);
+  EXPECT_TRUE(stats.shared_nodes + stats.declined_nodes > 0 || !scenario.spec.must_find);
   EXPECT_TRUE(stats.shared_nodes > 0 || !scenario.spec.must_share) << plan.describe();
 }
 

@@ -64,7 +64,7 @@ Cases sharing() {
             .requests = {table({3, 4}, 32, 4), table({3, 4}, 32, 4)},
             .out = per_token({14, 14.5, 15, 15.5, 14, 14.5, 15, 15.5})}),
       {.name = "queries_inside_a_long_shared_part",
-       .requests = with_queries({40, 4, 1, 19}, behind(512, lengths({0, 0, 3, 10}))),
+       .requests = with_queries({40, 4, 1, 19}, behind(1280, lengths({0, 0, 3, 10}))),
        .must_share = true},
       ramp({.name = "no_private_part",
             .requests = {table({1, 2}, 32), table({1, 2}, 32), table({1, 2, 3}, 33)},

@@ -39,7 +39,7 @@ Requests random_forest(Dice& dice, int depth) {
 }  // namespace
 
 Case random_case(unsigned seed) {
-  constexpr int kTrunkTokens = 512;  // long enough that any cost model shares it
+  constexpr int kTrunkTokens = 512;  // long enough that any cost model shares it in decode
   Dice dice(seed);
   Case spec{.name = std::to_string(seed), .seed = seed};
 
@@ -67,7 +67,9 @@ Case random_case(unsigned seed) {
   spec.layout = static_cast<Layout>(dice.between(0, static_cast<int>(Layout::odd_strides)));
   spec.index_dtype = dice.among({DType::int32, DType::int64});
   spec.tables_on_host = dice.one_in(3);
-  spec.must_share = spec.plan.window.left < 0 || spec.plan.window.left >= kTrunkTokens;
+  spec.must_find = spec.plan.window.left < 0 || spec.plan.window.left >= kTrunkTokens;
+  // A request of many rows is bound by arithmetic already, and a planner may rightly leave it be.
+  spec.must_share = spec.must_find && most_queries * spec.heads.q / spec.heads.kv <= 8;
   return spec;
 }
 

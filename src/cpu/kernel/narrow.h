@@ -2,7 +2,7 @@
 //
 // K and V go from the cache straight to registers, with dims across the lanes. An item has all the
 // heads of its tokens and sweeps them a few tokens at a time, so that it reads a page nearly in the
-// order of its addresses. Reading it head by head is a fifth slower.
+// order of its addresses.
 #pragma once
 
 #include "cpu/kernel/item.h"

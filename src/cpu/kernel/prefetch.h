@@ -42,7 +42,7 @@ class Prefetcher {
   template <CacheLevel kLevel, int kTimes = 1>
   TL_INLINE void fetch() {
     TL_UNROLL for (int i = 0; i < kTimes; ++i) {
-      // Asking twice for a line takes two places in the queue, so a step that stays on its line
+      // Asking twice for a line can crowd other requests out, so a step that stays on its line
       // asks for something at hand. That is cheaper than a branch with no steady rhythm.
       const bool is_new = run_.at % kCacheLine < step_;
       prefetch<kLevel>(is_new ? run_.at : reinterpret_cast<uintptr_t>(next_));

@@ -170,13 +170,20 @@ TL_INLINE Floats exp2(Floats x, float unit) {
   return shifted < kRound - 100 ? Floats{} : power * as<Floats>(as<Words>(shifted) << 23);
 }
 
-/// Calls `visit(first, Constant<size>)` on blocks that cover [0, count): of kSize while they fit,
-/// then one smaller.
+template <int kMax, class Visit>
+TL_INLINE void with_constant(int value, Visit visit) {
+  if (kMax == 1 || value == kMax) return visit(Constant<kMax>{});
+  if constexpr (kMax > 1) with_constant<kMax - 1>(value, visit);
+}
+
+/// Calls `visit(first, Constant<size>)` on blocks of up to kSize that cover [0, count). The last
+/// two are made even, since a small block has too few sums in flight to keep the multipliers busy.
 template <int kSize, class Visit>
-TL_INLINE void for_each_block(int count, Visit visit, int first = 0) {
-  for (; first + kSize <= count; first += kSize) visit(first, Constant<kSize>{});
-  if constexpr (kSize > 1) {
-    if (first < count) for_each_block<kSize - 1>(count, visit, first);
+TL_INLINE void for_each_block(int count, Visit visit) {
+  for (int first = 0, size = 0; first < count; first += size) {
+    const int left = count - first;
+    size = left > kSize && left < 2 * kSize ? (left + 1) / 2 : lesser(left, kSize);
+    with_constant<kSize>(size, [&](auto constant) TL_LAMBDA { visit(first, constant); });
   }
 }
 

@@ -20,7 +20,7 @@ class WideLoop {
       : problem_(problem),
         key_vectors_(count_chunks(problem.shape.qk_dim) * kKeyVectors<Math>),
         value_chunks_(count_chunks(problem.shape.v_dim)),
-        q_(scratch.take<Floats>(round_up(kRowVectors, kPanelVectors) * kLanes * key_vectors_)),
+        q_(scratch.take<Floats>(kWideRows * key_vectors_)),
         k_(scratch.take<Floats>(kWideTokens * key_vectors_)),
         v_(scratch.take<Floats>(value_chunks_ * kValueStride)),
         s_(scratch.take<Floats>(kWideTokens * kPanelVectors)),
@@ -79,26 +79,30 @@ class WideLoop {
   static constexpr int kOutputStride = 2 * kWideRows + 4;
 
   void start(const ItemRows<Math>& rows, int row_vectors) {
-    for (int vector = 0; vector < row_vectors; ++vector) {
-      // The buffer for K is free until the first tile.
-      for (int lane = 0; lane < kLanes; ++lane) {
-        const QueryRow query = rows.locate(vector * kLanes + lane);
-        rows.load_query(query, 0, k_ + lane * key_vectors_, kKeyVectors<Math>);
-        masks_[vector].set(lane, query.visible);
-      }
-      for (int i = 0; i < key_vectors_; ++i) {
-        Floats block[kLanes];
-        TL_UNROLL for (int lane = 0; lane < kLanes; ++lane) block[lane] =
-            k_[lane * key_vectors_ + i];
-        transpose(block);
-        Floats* to = queries(vector) + i * kLanes * kPanelVectors;
-        TL_UNROLL for (int lane = 0; lane < kLanes; ++lane) to[lane * kPanelVectors] = block[lane];
-      }
-      softmax_[vector] = {};
-    }
+    for_each_block<kPanelVectors>(row_vectors, [&](int first, int vectors) {
+      for (int i = 0; i < vectors; ++i) start_rows(rows, first + i, queries(first) + i, vectors);
+    });
     for (int chunk = 0; chunk < value_chunks_; ++chunk) {
       std::memset(o_ + chunk * kOutputStride, 0, 2 * rows.count() * sizeof(Floats));
     }
+  }
+
+  /// Transposes a vector of rows into its panel of Q, whose steps lie `stride` vectors apart.
+  void start_rows(const ItemRows<Math>& rows, int vector, Floats* q, int stride) {
+    // The buffer for K is free until the first tile.
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const QueryRow query = rows.locate(vector * kLanes + lane);
+      rows.load_query(query, 0, k_ + lane * key_vectors_, kKeyVectors<Math>);
+      masks_[vector].set(lane, query.visible);
+    }
+    for (int i = 0; i < key_vectors_; ++i) {
+      Floats block[kLanes];
+      TL_UNROLL for (int lane = 0; lane < kLanes; ++lane) block[lane] = k_[lane * key_vectors_ + i];
+      transpose(block);
+      TL_UNROLL for (int lane = 0; lane < kLanes; ++lane) q[(i * kLanes + lane) * stride] =
+          block[lane];
+    }
+    softmax_[vector] = {};
   }
 
   /// K is read where it lies if its elements are operands already.
@@ -159,7 +163,7 @@ class WideLoop {
       multiply_add<Math, kUnroll>(
           c, steps, [&](int row, int64_t step) TL_LAMBDA { return load<float>(k[row] + step); },
           [&](int64_t step, Floats* b) TL_LAMBDA {
-            TL_UNROLL for (int i = 0; i < kVectors; ++i) b[i] = q[step * kPanelVectors + i];
+            TL_UNROLL for (int i = 0; i < kVectors; ++i) b[i] = q[step * kVectors + i];
           },
           fetch_with(prefetcher));
       Floats* s = scores(token);
@@ -234,11 +238,7 @@ class WideLoop {
     prefetcher_ = prefetcher;
   }
 
-  Floats* queries(int row_vector) const {
-    const int in_panel = row_vector % kPanelVectors;
-    return q_ + (row_vector - in_panel) * key_vectors_ * kLanes + in_panel;
-  }
-
+  Floats* queries(int first_vector) const { return q_ + first_vector * key_vectors_ * kLanes; }
   Floats* scores(int token) const { return s_ + token * kPanelVectors; }
 
   const Problem& problem_;

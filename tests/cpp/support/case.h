@@ -68,6 +68,7 @@ struct Case {
   Formula out{};  ///< the result worked out by hand, to hold within output rounding
   Formula lse{};
   bool must_share = false;  ///< the case is pointless unless the planner shares something
+  bool must_find = false;   ///< a common range, whether or not sharing it pays
   bool large = false;       ///< too slow for the CUDA model
 };
 
