@@ -54,6 +54,7 @@ class NarrowLoop {
       scout.advance();
       const Prefetcher keys =
           fetching(scout, scout.k, problem_.k, problem_.shape.qk_dim, value_chunks_);
+      // NOLINTNEXTLINE(bugprone-branch-clone): alike only where a short sweep is a whole tile
       short_sweeps ? accumulate<kShortSweep>(tile, keys) : accumulate<kNarrowTokens>(tile, keys);
     }
     finish(rows);

@@ -182,7 +182,7 @@ template <int kSize, class Visit>
 TL_INLINE void for_each_block(int count, Visit visit) {
   for (int first = 0, size = 0; first < count; first += size) {
     const int left = count - first;
-    size = left > kSize && left < 2 * kSize ? (left + 1) / 2 : lesser(left, kSize);
+    size = ceil_div(left, kSize) == 2 ? ceil_div(left, 2) : lesser(left, kSize);
     with_constant<kSize>(size, [&](auto constant) TL_LAMBDA { visit(first, constant); });
   }
 }

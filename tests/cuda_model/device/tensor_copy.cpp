@@ -102,24 +102,25 @@ void land_box(uint32_t address, const TensorMap& map, const Coordinates& corner)
 
 using namespace trunkline::cuda_model;
 
-void trunkline::ptx::copy_box(void* shared, const CUtensorMap& encoded, const int32_t (&corner)[4],
+void trunkline::ptx::copy_box(void* shared, const CUtensorMap& map, const int32_t (&corner)[4],
                               Barrier& barrier) {
-  TensorMap map;
-  std::memcpy(&map, &encoded, sizeof(map));
-  if (map.tag != TensorMap::kEncoded) fault("TMA is given a tensor map that was never encoded");
+  TensorMap decoded;
+  std::memcpy(&decoded, &map, sizeof(decoded));
+  if (decoded.tag != TensorMap::kEncoded) fault("TMA is given a tensor map that was never encoded");
   if (corner[0] % (16 / kElementBytes) != 0) {
     fault("TMA needs alignment to 16 bytes, but its box starts at element ", corner[0]);
   }
-  std::byte* destination = block().shared.at(shared, map.box_bytes(), kRowBytes, "TMA");
-  block().shared.check_overwrite(destination, map.box_bytes());
-  std::memset(destination, kPoison, map.box_bytes());
+  std::byte* destination = block().shared.at(shared, decoded.box_bytes(), kRowBytes, "TMA");
+  block().shared.check_overwrite(destination, decoded.box_bytes());
+  std::memset(destination, kPoison, decoded.box_bytes());
 
   MBarrier& counter = MBarrier::of(barrier);
   const Coordinates from = {corner[0], corner[1], corner[2], corner[3]};
-  block().scheduler.start(counter.waiters(), [&counter, map, from, to = shared_address(shared)] {
-    land_box(to, map, from);
-    counter.owe(0, -map.box_bytes());
-  });
+  block().scheduler.start(counter.waiters(),
+                          [&counter, decoded, from, to = shared_address(shared)] {
+                            land_box(to, decoded, from);
+                            counter.owe(0, -decoded.box_bytes());
+                          });
 }
 
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType, cuuint32_t rank,
