@@ -72,9 +72,9 @@ class WideLoop {
   static constexpr int kValueChunks = kAccumulators / kValueRows / 2;
   static constexpr int kUnroll = 4;
   static constexpr int kStepsPerFetch = lesser(32 / (kLanes * Math::kPack), kUnroll);
+  static constexpr int kRowVectors = kWideRows / kLanes;
 
   // In vectors. The padding keeps them off multiples of 4 kB, which meet in one set of the L1.
-  static constexpr int kRowVectors = kWideRows / kLanes;
   static constexpr int kValueStride = 2 * kWideTokens / Math::kPack + 4;
   static constexpr int kOutputStride = 2 * kWideRows + 4;
 

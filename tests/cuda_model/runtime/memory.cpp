@@ -91,16 +91,3 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   if (bytes != 0) std::memcpy(to, from, bytes);
   return cudaSuccess;
 }
-
-cudaError_t cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch,
-                              size_t row_bytes, size_t rows, cudaMemcpyKind, cudaStream_t) {
-  if (row_bytes > to_pitch || row_bytes > from_pitch) {
-    return fail(cudaErrorInvalidPitchValue,
-                text("rows of ", row_bytes, " bytes with pitches ", to_pitch, " and ", from_pitch));
-  }
-  for (size_t row = 0; row < rows && row_bytes != 0; ++row) {
-    std::memcpy(static_cast<char*>(to) + row * to_pitch,
-                static_cast<const char*>(from) + row * from_pitch, row_bytes);
-  }
-  return cudaSuccess;
-}
