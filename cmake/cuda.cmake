@@ -1,12 +1,5 @@
 # The CUDA back end where nvcc is found, and a stand-in that says so where it is not.
-set(TRUNKLINE_CUDA_SOURCES
-  src/cuda/append.cu
-  src/cuda/backend.cpp
-  src/cuda/merge.cu
-  src/cuda/runtime.cpp
-  src/cuda/sm90/attend.cu
-  src/cuda/sm90/tensor_map.cpp
-  src/cuda/stream_memory.cpp)
+include(${PROJECT_SOURCE_DIR}/src/cuda/sources.cmake)
 list(TRANSFORM TRUNKLINE_CUDA_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/)
 
 set(minimum_cuda 12.5)  # for cudaGetDriverEntryPointByVersion

@@ -1,0 +1,9 @@
+# The files of the CUDA back end, from the root of the repository.
+set(TRUNKLINE_CUDA_SOURCES
+  src/cuda/append.cu
+  src/cuda/backend.cpp
+  src/cuda/merge.cu
+  src/cuda/runtime.cpp
+  src/cuda/sm90/attend.cu
+  src/cuda/sm90/tensor_map.cpp
+  src/cuda/stream_memory.cpp)
