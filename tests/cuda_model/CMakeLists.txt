@@ -38,6 +38,7 @@ compile_as_cxx(${kernel_sources})
 add_library(trunkline_on_model STATIC ${kernel_sources})
 # The model comes first, so that its headers hide the ones that they stand in for.
 target_link_libraries(trunkline_on_model PUBLIC cuda_model PRIVATE trunkline_host_objects)
+target_compile_definitions(trunkline_on_model PRIVATE TL_CUDA_ARCHITECTURES=80,90)
 
 set(instruction_tests tests/copy_test.cu tests/product_test.cu tests/thread_test.cu)
 list(TRANSFORM instruction_tests PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)

@@ -56,6 +56,8 @@ using cuda_model::block;
 int thread_index() { return block().scheduler.thread(); }
 int block_index() { return block().index; }
 int block_count() { return block().grid.blocks; }
+int block_threads() { return block().grid.threads; }
+void trap() { cuda_model::fault("executes trap"); }
 void sync_block() { block().sync(); }
 void wait_for_prior_kernel() { block().grid.waited_for_prior_kernel = true; }
 

@@ -1,4 +1,4 @@
-// Stands in for the driver API's header: only tensor maps.
+// Stands in for the driver API's header: only contexts and tensor maps.
 #pragma once
 
 #include <cstdint>
@@ -7,6 +7,12 @@ using cuuint32_t = std::uint32_t;
 using cuuint64_t = std::uint64_t;
 
 enum CUresult { CUDA_SUCCESS = 0, CUDA_ERROR_INVALID_VALUE = 1 };
+
+using CUcontext = struct CUctx_st*;
+
+/// Null until the thread calls `cudaSetDevice`.
+CUresult cuCtxGetCurrent(CUcontext* context);
+CUresult cuCtxSetCurrent(CUcontext context);
 
 struct alignas(128) CUtensorMap {
   cuuint64_t opaque[16];

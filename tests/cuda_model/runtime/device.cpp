@@ -1,7 +1,8 @@
 // Errors and devices.
 #include <cuda.h>
 
-#include <cstring>
+#include <map>
+#include <string_view>
 
 #include "cuda_model/control.h"
 #include "device/fault.h"
@@ -11,6 +12,7 @@ namespace trunkline::cuda_model {
 namespace {
 
 thread_local int current_device = 0;
+thread_local bool has_context = false;
 thread_local cudaError_t unreported = cudaSuccess;
 thread_local cudaError_t latest = cudaSuccess;
 thread_local std::string latest_message;
@@ -38,6 +40,8 @@ int attribute_of(const Machine& machine, cudaDeviceAttr attribute) {
       return machine.major;
     case cudaDevAttrComputeCapabilityMinor:
       return machine.minor;
+    case cudaDevAttrMaxSharedMemoryPerBlockOptin:
+      return static_cast<int>(shared_kilobytes(machine) << 10);
   }
   return 0;
 }
@@ -78,7 +82,20 @@ cudaError_t cudaGetDevice(int* device) {
 cudaError_t cudaSetDevice(int device) {
   if (const cudaError_t error = check_device(device)) return error;
   current_device = device;
+  has_context = true;
   return cudaSuccess;
+}
+
+// A device has one context, whose handle is one more than its index.
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  *context = has_context ? reinterpret_cast<CUcontext>(intptr_t{current_device} + 1) : nullptr;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+  has_context = context != nullptr;
+  if (has_context) current_device = static_cast<int>(reinterpret_cast<intptr_t>(context) - 1);
+  return CUDA_SUCCESS;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
@@ -96,8 +113,12 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int dev
 cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function, unsigned version,
                                              unsigned long long,
                                              cudaDriverEntryPointQueryResult* result) {
-  const bool found = std::strcmp(symbol, "cuTensorMapEncodeTiled") == 0 && version >= 12000;
-  *function = found ? reinterpret_cast<void*>(&cuTensorMapEncodeTiled) : nullptr;
+  const std::map<std::string_view, void*> functions = {
+      {"cuCtxGetCurrent", reinterpret_cast<void*>(&cuCtxGetCurrent)},
+      {"cuCtxSetCurrent", reinterpret_cast<void*>(&cuCtxSetCurrent)},
+      {"cuTensorMapEncodeTiled", reinterpret_cast<void*>(&cuTensorMapEncodeTiled)}};
+  const bool found = functions.contains(symbol) && version >= 12000;
+  *function = found ? functions.at(symbol) : nullptr;
   if (result != nullptr) {
     *result = found ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
   }

@@ -76,18 +76,23 @@ cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t, cudaMemPoolAttr, void*) { ret
 
 cudaError_t cudaMallocFromPoolAsync(void** pointer, size_t bytes, cudaMemPool_t pool,
                                     cudaStream_t stream) {
-  if (const cudaError_t error = check_no_capture(__func__, stream)) return error;
+  if (const cudaError_t error = check_stream_ordered(__func__, stream)) return error;
   if (pool == nullptr) return fail(cudaErrorInvalidValue, "the pool is null");
   return allocate(pointer, bytes);
 }
 
 cudaError_t cudaFreeAsync(void* pointer, cudaStream_t stream) {
-  if (const cudaError_t error = check_no_capture(__func__, stream)) return error;
+  if (const cudaError_t error = check_stream_ordered(__func__, stream)) return error;
   return release(pointer);
 }
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind,
                             cudaStream_t) {
   if (bytes != 0) std::memcpy(to, from, bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t) {
+  if (bytes != 0) std::memset(to, value, bytes);
   return cudaSuccess;
 }

@@ -19,6 +19,9 @@ cudaError_t check_no_capture(const char* call);
 /// The same for a call on `stream`, which must not be capturing in any mode.
 cudaError_t check_no_capture(const char* call, cudaStream_t stream);
 
+/// The same for allocating or freeing on `stream`, which may itself be capturing.
+cudaError_t check_stream_ordered(const char* call, cudaStream_t stream);
+
 /// Streams, events and pools have no state, so a handle is only a number that no other has.
 template <class Handle>
 Handle new_handle() {

@@ -63,6 +63,10 @@ cudaError_t check_no_capture(const char* call, cudaStream_t stream) {
   return check_no_capture(call);
 }
 
+cudaError_t check_stream_ordered(const char* call, cudaStream_t stream) {
+  return is_capturing(stream) ? cudaSuccess : check_no_capture(call);
+}
+
 }  // namespace trunkline::cuda_model
 
 using namespace trunkline::cuda_model;

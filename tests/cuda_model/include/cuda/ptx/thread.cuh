@@ -3,11 +3,13 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "core/portable.h"
 
 #define TL_DEVICE inline
+#define TL_OUTLINED inline
 
 namespace trunkline::cuda_model {
 uint64_t shuffle_bits(uint64_t bits, int from_lane);
@@ -20,6 +22,13 @@ namespace trunkline::ptx {
 int thread_index();
 int block_index();
 int block_count();
+int block_threads();
+
+[[noreturn]] void trap();
+
+// Only one thread runs at a time.
+inline void atomic_add(int32_t& target, int32_t value) { target += value; }
+inline void atomic_max(int32_t& target, int32_t value) { target = std::max(target, value); }
 
 void* dynamic_shared();
 uint32_t shared_address(const void* pointer);
