@@ -20,7 +20,7 @@ add_executable(native_tests cpu_test.cpp support/native_backends.cpp)
 target_link_libraries(native_tests PRIVATE test_support test_suites trunkline::trunkline)
 
 if(TARGET trunkline_on_model)
-  add_executable(model_tests model_test.cpp support/model_backends.cpp)
+  add_executable(model_tests model_test.cpp support/cuda_queue.cpp support/model_backends.cpp)
   target_link_libraries(model_tests PRIVATE test_support test_suites trunkline_on_model)
 endif()
 

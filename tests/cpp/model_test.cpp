@@ -1,6 +1,7 @@
 // What only the CUDA model can arrange: other GPUs, other timings, and capture without a driver.
 #include "cuda_model/control.h"
 #include "fixture.h"
+#include "support/queue.h"
 
 namespace trunkline::test {
 namespace {
@@ -74,16 +75,15 @@ TEST(Gpu, ARunCanBeCapturedAndThenPinsItsPlan) {
   const Inputs inputs = scenario.inputs(kGpu);
   const Outputs outputs = result.on(kGpu);
   const Batch batch = scenario.batch(kGpu);
-  cudaStream_t stream = nullptr;
-  ASSERT_EQ(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), cudaSuccess);
+  const auto queue = cuda_queue(kGpu);
+  const Stream stream = queue->stream();
 
   Plan plan(inputs, batch, {}, stream);
-  {
-    // The model fails any allocation or wait in this scope.
-    const cuda_model::ScopedCapture capture(stream);
+  queue->capture([&] {
     plan.run(inputs, outputs, {}, stream);
     EXPECT_TRUE(rejects("capturing", [&] { Plan(inputs, batch, {}, stream); }));
-  }
+  })();
+  queue->wait();
   result.fetch();
   EXPECT_TRUE(matches_reference(scenario, result));
   EXPECT_TRUE(rejects("graph", [&] { plan.update(batch, stream); }));
@@ -102,20 +102,15 @@ TEST(Gpu, AGraphKeepsTheMemoryOfADroppedPlan) {
     return cuda_model::live_allocations();
   };
   const int before = held_after_another_plan();
-  cudaStream_t stream = nullptr;
-  ASSERT_EQ(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), cudaSuccess);
+  const auto queue = cuda_queue(kGpu);
 
-  std::shared_ptr<void> graph;
-  {
-    std::optional<Plan> plan(std::in_place, inputs, batch);
-    const cuda_model::ScopedCapture capture(stream);
-    plan->run(inputs, outputs, {}, stream);
+  std::optional<Plan> plan(std::in_place, inputs, batch);
+  Calls graph = queue->capture([&] {
+    plan->run(inputs, outputs, {}, queue->stream());
     plan.reset();
-    EXPECT_EQ(cudaGetLastError(), cudaSuccess) << "dropping a plan spoilt the capture";
-    graph = capture.graph();
-  }
+  });
   EXPECT_EQ(held_after_another_plan(), before + 1);
-  graph.reset();
+  graph = nullptr;
   EXPECT_EQ(held_after_another_plan(), before);
 }
 

@@ -17,6 +17,7 @@ add_library(cuda_model STATIC
   device/warp.cpp
   device/wgmma.cpp
   runtime/device.cpp
+  runtime/graph.cpp
   runtime/launch.cpp
   runtime/memory.cpp
   runtime/stream.cpp)
@@ -43,7 +44,8 @@ target_compile_definitions(trunkline_on_model PRIVATE TL_CUDA_ARCHITECTURES=80,9
 set(instruction_tests tests/copy_test.cu tests/product_test.cu tests/thread_test.cu)
 list(TRANSFORM instruction_tests PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 compile_as_cxx(${instruction_tests})
-add_executable(cuda_model_tests ${instruction_tests} tests/fault_test.cpp tests/runtime_test.cpp)
+add_executable(cuda_model_tests ${instruction_tests} tests/fault_test.cpp tests/runtime_test.cpp
+                                tests/stream_test.cpp)
 target_link_libraries(cuda_model_tests PRIVATE cuda_model GTest::gtest_main)
 add_test(NAME cuda_model COMMAND cuda_model_tests)
 set_tests_properties(cuda_model PROPERTIES LABELS model)

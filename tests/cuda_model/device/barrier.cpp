@@ -79,6 +79,7 @@ void arrive(Barrier& barrier, uint32_t count) {
 }
 
 void arrive_expecting(Barrier& barrier, uint32_t bytes) {
+  cuda_model::require_hopper_or_later("mbarrier.expect_tx");
   MBarrier::of(barrier).owe(0, bytes);
   arrive(barrier);
 }

@@ -4,16 +4,17 @@
 
 namespace trunkline::cuda_model {
 
-Block::Block(Grid& grid, int index, Order order, uint32_t seed)
+Block::Block(Grid& grid, SharedMemory& shared, int index, Order order, uint32_t seed)
     : grid(grid),
       index(index),
       scheduler(grid.threads, order, seed),
-      shared(grid.shared_bytes, grid.threads),
+      shared(shared),
       registers(ceil_div(grid.threads, kWarpThreads)),
       warps_(ceil_div(grid.threads, kWarpThreads)) {}
 
 void Block::run(const std::function<void()>& kernel) {
   running_block = this;
+  shared.reset();
   scheduler.run([&] {
     kernel();
     ++exited_;
@@ -45,6 +46,14 @@ void Block::check_exit() const {
     if (!copies.idle()) fault("exits with a cp.async of thread ", thread, " in flight");
   }
   if (scheduler.has_operations_in_flight()) fault("exits with copies in flight");
+}
+
+void require_hopper(const char* instruction) {
+  if (machine().major != 9) fault(instruction, " needs compute capability 9.0");
+}
+
+void require_hopper_or_later(const char* instruction) {
+  if (machine().major < 9) fault(instruction, " needs compute capability 9.0 or later");
 }
 
 }  // namespace trunkline::cuda_model

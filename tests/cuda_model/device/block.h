@@ -25,7 +25,7 @@ struct Grid {
 
 class Block {
  public:
-  Block(Grid& grid, int index, Order order, uint32_t seed);
+  Block(Grid& grid, SharedMemory& shared, int index, Order order, uint32_t seed);
 
   /// Throws a `Fault` if the kernel breaks a rule.
   void run(const std::function<void()>& kernel);
@@ -40,7 +40,7 @@ class Block {
   Grid& grid;
   const int index;
   Scheduler scheduler;
-  SharedMemory shared;
+  SharedMemory& shared;
   RegisterPool registers;
   std::deque<MBarrier> barriers;
 
@@ -55,6 +55,10 @@ class Block {
   int synced_ = 0;
   ThreadSet syncing_;
 };
+
+/// For what only sm_90a has.
+void require_hopper(const char* instruction);
+void require_hopper_or_later(const char* instruction);
 
 inline Block* running_block = nullptr;
 inline Block& block() { return *running_block; }

@@ -37,6 +37,7 @@ namespace {
 constexpr size_t kGuardBytes = 64 << 10;
 constexpr size_t kStackBytes = 512 << 10;
 
+Fiber* left = nullptr;
 Fiber* entered = nullptr;
 
 // Stacks that all began at the same offset in a page would compete for a few cache sets.
@@ -47,60 +48,55 @@ size_t next_stagger_bytes() {
 
 }  // namespace
 
-Fiber::Fiber()
-    : mapping_(mmap(nullptr, kGuardBytes + kStackBytes, PROT_READ | PROT_WRITE,
+Fiber::Fiber(void (*job)(Fiber&))
+    : job_(job),
+      mapping_(mmap(nullptr, kGuardBytes + kStackBytes, PROT_READ | PROT_WRITE,
                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)) {
   if (mapping_ == MAP_FAILED) throw std::bad_alloc();
   mprotect(mapping_, kGuardBytes, PROT_NONE);
   char* stack = static_cast<char*>(mapping_) + kGuardBytes;
-  inside_.stack = stack;
-  inside_.stack_bytes = kStackBytes - next_stagger_bytes();
+  stack_ = stack;
+  stack_bytes_ = kStackBytes - next_stagger_bytes();
 #ifdef TL_OWN_CONTEXT_SWITCH
   // The first switch pops six registers and returns into `serve`, whose own return address is null.
-  void** frame = reinterpret_cast<void**>(stack + inside_.stack_bytes) - 8;
+  void** frame = reinterpret_cast<void**>(stack + stack_bytes_) - 8;
   frame[6] = reinterpret_cast<void*>(&serve);
-  inside_.stack_pointer = frame;
+  stack_pointer_ = frame;
 #else
-  getcontext(&inside_.registers);
-  inside_.registers.uc_stack.ss_sp = stack;
-  inside_.registers.uc_stack.ss_size = inside_.stack_bytes;
-  inside_.registers.uc_link = nullptr;
-  makecontext(&inside_.registers, &serve, 0);
+  getcontext(&registers_);
+  registers_.uc_stack.ss_sp = stack;
+  registers_.uc_stack.ss_size = stack_bytes_;
+  registers_.uc_link = nullptr;
+  makecontext(&registers_, &serve, 0);
 #endif
 }
 
-Fiber::~Fiber() { munmap(mapping_, kGuardBytes + kStackBytes); }
-
-void Fiber::resume() {
-  entered = this;
-  transfer(outside_, inside_);
+Fiber::~Fiber() {
+  if (mapping_ != nullptr) munmap(mapping_, kGuardBytes + kStackBytes);
 }
-
-void Fiber::suspend() { transfer(inside_, outside_); }
 
 void Fiber::serve() {
   Fiber& self = *entered;
   if (__sanitizer_finish_switch_fiber) {
-    __sanitizer_finish_switch_fiber(nullptr, &self.outside_.stack, &self.outside_.stack_bytes);
+    __sanitizer_finish_switch_fiber(nullptr, &left->stack_, &left->stack_bytes_);
   }
-  for (;;) {
-    (*self.job_)();
-    self.suspend();
-  }
+  for (;;) self.job_(self);
 }
 
-void Fiber::transfer(Context& from, Context& to) {
+void Fiber::switch_to(Fiber& next) {
+  left = this;
+  entered = &next;
   void* saved = nullptr;
   if (__sanitizer_start_switch_fiber) {
-    __sanitizer_start_switch_fiber(&saved, to.stack, to.stack_bytes);
+    __sanitizer_start_switch_fiber(&saved, next.stack_, next.stack_bytes_);
   }
 #ifdef TL_OWN_CONTEXT_SWITCH
-  trunkline_switch_stack(&from.stack_pointer, to.stack_pointer);
+  trunkline_switch_stack(&stack_pointer_, next.stack_pointer_);
 #else
-  swapcontext(&from.registers, &to.registers);
+  swapcontext(&registers_, &next.registers_);
 #endif
   if (__sanitizer_finish_switch_fiber) {
-    __sanitizer_finish_switch_fiber(saved, &to.stack, &to.stack_bytes);
+    __sanitizer_finish_switch_fiber(saved, &left->stack_, &left->stack_bytes_);
   }
 }
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <functional>
 
 // swapcontext makes a system call on every switch, so x86-64 has a switch of its own.
 #if defined(__x86_64__) && defined(__ELF__)
@@ -15,37 +14,30 @@ namespace trunkline::cuda_model {
 
 class Fiber {
  public:
-  Fiber();
+  /// Stands for the stack of the host thread that switches away from it.
+  Fiber() = default;
+
+  /// A new stack, which calls `job` over and over. That must not throw.
+  explicit Fiber(void (*job)(Fiber& self));
+
   Fiber(const Fiber&) = delete;
   ~Fiber();
 
-  /// Gives an idle fiber its next job, which must not throw.
-  void assign(const std::function<void()>& job) { job_ = &job; }
-
-  /// Runs the job until it suspends or ends.
-  void resume();
-
-  /// Called by the job: returns from `resume`.
-  void suspend();
+  /// Called on this fiber. Returns when another switches back to it.
+  void switch_to(Fiber& next);
 
  private:
-  struct Context {
-#ifdef TL_OWN_CONTEXT_SWITCH
-    void* stack_pointer = nullptr;
-#else
-    ucontext_t registers;
-#endif
-    const void* stack = nullptr;  // AddressSanitizer must be told which stack is in use
-    size_t stack_bytes = 0;
-  };
-
   [[noreturn]] static void serve();
-  static void transfer(Context& from, Context& to);
 
-  void* mapping_;
-  Context inside_;
-  Context outside_;
-  const std::function<void()>* job_ = nullptr;
+#ifdef TL_OWN_CONTEXT_SWITCH
+  void* stack_pointer_ = nullptr;
+#else
+  ucontext_t registers_;
+#endif
+  void (*job_)(Fiber&) = nullptr;
+  void* mapping_ = nullptr;
+  const void* stack_ = nullptr;  // AddressSanitizer must be told which stack is in use
+  size_t stack_bytes_ = 0;
 };
 
 }  // namespace trunkline::cuda_model

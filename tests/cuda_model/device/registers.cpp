@@ -14,6 +14,7 @@ constexpr int kMost = 256;
 constexpr int kGranule = 8;
 
 void set_registers(const char* instruction, void (RegisterPool::*change)(int), int registers) {
+  require_hopper("setmaxnreg");
   if (registers < kFewest || registers > kMost || registers % kGranule != 0) {
     fault(instruction, " to ", registers, ", not a multiple of 8 from 24 to 256");
   }

@@ -1,9 +1,7 @@
 #include "device/scheduler.h"
 
 #include <algorithm>
-#include <memory>
-
-#include "device/fiber.h"
+#include <deque>
 
 namespace trunkline::cuda_model {
 namespace {
@@ -12,68 +10,91 @@ namespace {
 constexpr int kSwitchesPerPerturbation = 64;
 
 // Mapping a stack costs more than running most threads, so all blocks use the same fibers.
-Fiber& fiber_of(int thread) {
-  static std::unique_ptr<Fiber> fibers[kMaxBlockThreads];
-  if (!fibers[thread]) fibers[thread] = std::make_unique<Fiber>();
-  return *fibers[thread];
-}
+std::deque<Fiber> all_fibers;
+std::vector<Fiber*> idle_fibers;
+
+Scheduler* active = nullptr;
 
 }  // namespace
 
 Scheduler::Scheduler(int threads, Order order, uint32_t seed)
-    : order_(order), random_(seed), suspended_(threads) {}
+    : order_(order), random_(seed), threads_(threads) {}
 
 void Scheduler::run(const std::function<void()>& body) {
-  const std::function<void()> job = [&] {
-    try {
-      body();
-    } catch (const Fault& caught) {
-      if (!fault_) fault_ = {text("thread ", running_, ": ", caught.message)};
-    }
-  };
-  const int threads = static_cast<int>(suspended_.size());
-  for (int thread = 0; thread < threads; ++thread) {
-    fiber_of(thread).assign(job);
-    ready_.insert(thread);
-  }
+  active = this;
+  body_ = &body;
+  const int threads = static_cast<int>(threads_.size());
+  ready_ = ThreadSet::first(threads);
 
   try {
     do {
-      run_until_stalled();
+      if (choose_next()) host_.switch_to(fiber_of_running());
     } while (!fault_ && complete_awaited());
   } catch (const Fault& caught) {
     fault_ = caught;
   }
   if (!fault_) {
-    if (std::count(suspended_.begin(), suspended_.end(), nullptr) == threads) return;
+    if (exited_ == threads) return;
     fault_ = {describe_deadlock()};
   }
 
   for (running_ = 0; running_ < threads; ++running_) {
-    if (suspended_[running_] != nullptr) fiber_of(running_).resume();
+    if (threads_[running_].fiber != nullptr) host_.switch_to(*threads_[running_].fiber);
   }
   throw *fault_;
 }
 
-void Scheduler::run_until_stalled() {
-  while (!ready_.empty() && !fault_) {
-    if (order_ == Order::random && random_() % kSwitchesPerPerturbation == 0) perturb();
-    const int warp = first_of(ready_.warps(), favourite_warp_);
-    running_ = warp * kWarpThreads + first_of(ready_.lanes(warp), favourite_lane_);
-    ready_.erase(running_);
-    fiber_of(running_).resume();
+// Threads that end without ever waiting follow one another on one stack, with no switch at all.
+void Scheduler::serve(Fiber& self) {
+  bool more = true;
+  while (more && threads_[running_].fiber == nullptr) {
+    threads_[running_].fiber = &self;
+    try {
+      (*body_)();
+    } catch (const Fault& caught) {
+      if (!fault_) fault_ = {text("thread ", running_, ": ", caught.message)};
+    }
+    threads_[running_].fiber = nullptr;
+    ++exited_;
+    more = choose_next();
   }
+  idle_fibers.push_back(&self);
+  self.switch_to(more ? *threads_[running_].fiber : host_);
+}
+
+inline bool Scheduler::choose_next() {
+  if (ready_.empty()) return false;
+  if (order_ == Order::random && --switches_to_perturbation_ <= 0 && !fault_) perturb();
+  if (fault_) return false;
+  const int warp = first_of(ready_.warps(), favourite_warp_);
+  running_ = warp * kWarpThreads + first_of(ready_.lanes(warp), favourite_lane_);
+  ready_.erase(running_);
+  return true;
+}
+
+inline Fiber& Scheduler::fiber_of_running() {
+  if (Fiber* started = threads_[running_].fiber) return *started;
+  if (idle_fibers.empty()) return all_fibers.emplace_back([](Fiber& self) { active->serve(self); });
+  Fiber& idle = *idle_fibers.back();
+  idle_fibers.pop_back();
+  return idle;
 }
 
 void Scheduler::perturb() {
-  favourite_warp_ = static_cast<int>(random_() % suspended_.size() / kWarpThreads);
+  switches_to_perturbation_ = std::geometric_distribution(1.0 / kSwitchesPerPerturbation)(random_);
+  favourite_warp_ = static_cast<int>(random_() % threads_.size() / kWarpThreads);
   favourite_lane_ = static_cast<int>(random_() % kWarpThreads);
-  if (!in_flight_.empty()) complete(in_flight_.begin() + random_() % in_flight_.size());
+  if (in_flight_.empty()) return;
+  try {
+    complete(in_flight_.begin() + random_() % in_flight_.size());
+  } catch (const Fault& caught) {
+    fault_ = caught;  // it is not the fault of the thread whose stack this is
+  }
 }
 
-int Scheduler::first_of(uint32_t members, int favourite) const {
+inline int Scheduler::first_of(uint32_t members, int favourite) const {
   if (order_ == Order::latest) return 31 - std::countl_zero(members);
-  return (favourite + std::countr_zero(std::rotr(members, favourite))) % 32;
+  return (favourite + std::countr_zero(std::rotr(members, favourite))) & 31;
 }
 
 // An operation that nobody waits for stays in flight, which is what exposes a missing wait.
@@ -100,11 +121,14 @@ void Scheduler::start(const ThreadSet& waiters, std::function<void()> complete) 
   in_flight_.push_back({&waiters, std::move(complete)});
 }
 
-void Scheduler::wait(ThreadSet& waiters, const Reason& reason) {
+// The switch goes straight to the next thread. That mostly stopped at the same place in the kernel,
+// so the processor predicts its returns.
+void Scheduler::wait(ThreadSet& waiters, Reason reason) {
   waiters.insert(running_);
-  suspended_[running_] = &reason;
-  fiber_of(running_).suspend();
-  suspended_[running_] = nullptr;
+  Thread& self = threads_[running_];
+  self.reason = &reason;
+  Fiber& next = choose_next() ? fiber_of_running() : host_;
+  if (&next != self.fiber) self.fiber->switch_to(next);
   if (fault_) throw Fault{};  // unwinds this thread, so that its fiber can serve another block
 }
 
@@ -114,8 +138,8 @@ void Scheduler::yield() {
 
 std::string Scheduler::describe_deadlock() const {
   std::vector<std::string> states;
-  for (const Reason* reason : suspended_) {
-    states.push_back(reason != nullptr ? "wait for " + (*reason)() : "have exited");
+  for (const Thread& thread : threads_) {
+    states.push_back(thread.fiber != nullptr ? "wait for " + (*thread.reason)() : "have exited");
   }
   std::string report = "deadlock";
   for (size_t first = 0, end = 0; first < states.size(); first = end) {

@@ -9,17 +9,31 @@
 
 #include "cuda_model/control.h"
 #include "device/fault.h"
+#include "device/fiber.h"
 #include "device/thread_set.h"
 
 namespace trunkline::cuda_model {
+
+/// Says what a thread waits for, should that end in a deadlock. It only refers to its function.
+class Reason {
+ public:
+  template <class Describe>
+  Reason(const Describe& describe)  // NOLINT(google-explicit-constructor)
+      : function_(&describe), call_([](const void* function) -> std::string {
+          return (*static_cast<const Describe*>(function))();
+        }) {}
+
+  std::string operator()() const { return call_(function_); }
+
+ private:
+  const void* function_;
+  std::string (*call_)(const void*);
+};
 
 /// Warps have strict priorities, so that one gets as far ahead of the others as the kernel's
 /// synchronisation lets it. Taking turns would hide most races.
 class Scheduler {
  public:
-  /// Says what a thread waits for, should that end in a deadlock.
-  using Reason = std::function<std::string()>;
-
   Scheduler(int threads, Order order, uint32_t seed);
 
   /// Runs `body` on every thread. Throws the first `Fault`, after unwinding them all.
@@ -28,7 +42,7 @@ class Scheduler {
   int thread() const { return running_; }
 
   /// Puts the running thread to sleep among `waiters`, at no cost until they are woken.
-  void wait(ThreadSet& waiters, const Reason& reason);
+  void wait(ThreadSet& waiters, Reason reason);
   void wake(ThreadSet& waiters) { ready_.take_all(waiters); }
 
   /// Lets any ready thread of higher priority run first.
@@ -47,7 +61,15 @@ class Scheduler {
     std::function<void()> complete;
   };
 
-  void run_until_stalled();
+  struct Thread {
+    Fiber* fiber = nullptr;  // null before it starts and after it exits
+    const Reason* reason = nullptr;
+  };
+
+  void serve(Fiber& self);
+  /// Makes the first ready thread the running one, if there is one and nothing has gone wrong.
+  bool choose_next();
+  Fiber& fiber_of_running();
   void perturb();
   int first_of(uint32_t members, int favourite) const;
   bool complete_awaited();
@@ -58,9 +80,13 @@ class Scheduler {
   std::minstd_rand random_;
   int favourite_warp_ = 0;
   int favourite_lane_ = 0;
+  int switches_to_perturbation_ = 0;
   int running_ = 0;
+  int exited_ = 0;
+  const std::function<void()>* body_ = nullptr;
+  Fiber host_;
   ThreadSet ready_;
-  std::vector<const Reason*> suspended_;  // per thread; null unless it stopped midway
+  std::vector<Thread> threads_;
   std::vector<Operation> in_flight_;
   std::optional<Fault> fault_;
 };

@@ -1,7 +1,9 @@
 #include "device/shared_memory.h"
 
+#include <algorithm>
 #include <cstring>
 #include <new>
+#include <utility>
 
 #include "cuda/ptx/barrier.cuh"
 #include "device/block.h"
@@ -16,8 +18,14 @@ SharedMemory::SharedMemory(size_t bytes, int threads)
       bytes_(bytes),
       writes_(bytes / kChunkBytes),
       reads_(bytes / kChunkBytes),
-      fences_(threads) {
-  std::memset(data_, kPoison, bytes);
+      fences_(threads) {}
+
+void SharedMemory::reset() {
+  std::memset(data_, kPoison, bytes_);
+  if (std::exchange(now_, 0) == 0) return;
+  std::ranges::fill(writes_, Access{});
+  std::ranges::fill(reads_, Access{});
+  std::ranges::fill(fences_, 0);
 }
 
 SharedMemory::~SharedMemory() { operator delete(data_, kAlignment); }
@@ -37,6 +45,10 @@ using cuda_model::block;
 
 void* dynamic_shared() { return block().shared.data(); }
 uint32_t shared_address(const void* pointer) { return block().shared.address_of(pointer); }
-void fence_async_proxy() { block().shared.note_fence(thread_index()); }
+
+void fence_async_proxy() {
+  cuda_model::require_hopper_or_later("fence.proxy.async");
+  block().shared.note_fence(thread_index());
+}
 
 }  // namespace trunkline::ptx

@@ -23,6 +23,9 @@ class SharedMemory {
   SharedMemory(const SharedMemory&) = delete;
   ~SharedMemory();
 
+  /// Readies it for a new block.
+  void reset();
+
   std::byte* data() const { return data_; }
   uint32_t address_of(const void* pointer) const;
 

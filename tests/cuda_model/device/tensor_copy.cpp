@@ -104,6 +104,7 @@ using namespace trunkline::cuda_model;
 
 void trunkline::ptx::copy_box(void* shared, const CUtensorMap& map, const int32_t (&corner)[4],
                               Barrier& barrier) {
+  require_hopper_or_later("TMA");
   TensorMap decoded;
   std::memcpy(&decoded, &map, sizeof(decoded));
   if (decoded.tag != TensorMap::kEncoded) fault("TMA is given a tensor map that was never encoded");
@@ -123,12 +124,18 @@ void trunkline::ptx::copy_box(void* shared, const CUtensorMap& map, const int32_
                           });
 }
 
+void trunkline::ptx::prefetch(const CUtensorMap&) { require_hopper_or_later("TMA"); }
+
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType, cuuint32_t rank,
                                 void* address, const cuuint64_t* extents,
                                 const cuuint64_t* stride_bytes, const cuuint32_t* box,
                                 const cuuint32_t* steps, CUtensorMapInterleave, CUtensorMapSwizzle,
                                 CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
   try {
+    CUcontext context = nullptr;
+    cuCtxGetCurrent(&context);
+    if (context == nullptr) fault("the thread has no context");
+    require_hopper_or_later("TMA");
     if (!is_aligned(map, 64)) fault("the map is not aligned to 64 bytes");
     const TensorMap contents = encode_map(address, rank, extents, stride_bytes, box, steps);
     std::memcpy(map, &contents, sizeof(contents));

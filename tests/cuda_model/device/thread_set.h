@@ -14,17 +14,26 @@ constexpr int kMaxBlockThreads = 1024;
 
 class ThreadSet {
  public:
+  static ThreadSet first(int threads) {
+    ThreadSet set;
+    for (int warp = 0; threads > 0; ++warp, threads -= kWarpThreads) {
+      set.lanes_[warp] = threads < kWarpThreads ? (1U << threads) - 1 : ~0U;
+      set.warps_ |= 1U << warp;
+    }
+    return set;
+  }
+
   bool empty() const { return warps_ == 0; }
   uint32_t warps() const { return warps_; }
   uint32_t lanes(int warp) const { return lanes_[warp]; }
 
-  void insert(int thread) {
+  void insert(unsigned thread) {
     lanes_[thread / kWarpThreads] |= 1U << thread % kWarpThreads;
     warps_ |= 1U << thread / kWarpThreads;
   }
 
-  void erase(int thread) {
-    const int warp = thread / kWarpThreads;
+  void erase(unsigned thread) {
+    const unsigned warp = thread / kWarpThreads;
     lanes_[warp] &= ~(1U << thread % kWarpThreads);
     if (lanes_[warp] == 0) warps_ &= ~(1U << warp);
   }

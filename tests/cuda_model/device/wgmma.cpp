@@ -161,6 +161,7 @@ namespace trunkline::ptx {
 using cuda_model::block;
 
 void wgmma_fence() {
+  cuda_model::require_hopper("wgmma");  // no other wgmma instruction is of use without this one
   block().warp().converge("wgmma_fence");
   block().warpgroup().fence();
 }

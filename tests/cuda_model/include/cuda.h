@@ -10,7 +10,7 @@ enum CUresult { CUDA_SUCCESS = 0, CUDA_ERROR_INVALID_VALUE = 1 };
 
 using CUcontext = struct CUctx_st*;
 
-/// Null until the thread calls `cudaSetDevice`.
+/// Null until the thread calls `cudaSetDevice`, or gives its current device some work.
 CUresult cuCtxGetCurrent(CUcontext* context);
 CUresult cuCtxSetCurrent(CUcontext context);
 

@@ -4,9 +4,11 @@
 #include <math.h>
 
 #include <cstddef>
+#include <cstring>
 #include <functional>
 #include <tuple>
 #include <utility>
+#include <vector>
 
 // The language.
 
@@ -39,8 +41,14 @@ enum cudaError_t {
   cudaErrorInvalidConfiguration = 9,
   cudaErrorNoDevice = 100,
   cudaErrorInvalidDevice = 101,
+  cudaErrorInvalidResourceHandle = 400,
+  cudaErrorIllegalAddress = 700,
   cudaErrorLaunchFailure = 719,
+  cudaErrorNotSupported = 801,
   cudaErrorStreamCaptureUnsupported = 900,
+  cudaErrorStreamCaptureInvalidated = 901,
+  cudaErrorStreamCaptureIsolation = 905,
+  cudaErrorCapturedEvent = 907,
 };
 
 cudaError_t cudaGetLastError();
@@ -90,38 +98,55 @@ using cudaEvent_t = struct CUevent_st*;
 constexpr unsigned cudaStreamNonBlocking = 1;
 constexpr unsigned cudaEventDisableTiming = 2;
 
-enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
-enum cudaStreamCaptureMode {
-  cudaStreamCaptureModeGlobal = 0,
-  cudaStreamCaptureModeRelaxed = 2,
-};
-
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags);
+cudaError_t cudaStreamDestroy(cudaStream_t stream);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags = 0);
 cudaError_t cudaDeviceSynchronize();
-cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status);
-using cudaGraph_t = struct Graph*;
-using cudaUserObject_t = struct UserObject*;
+/// Stalls the stream: the function, and all that comes after it, runs only when the host waits.
+cudaError_t cudaLaunchHostFunc(cudaStream_t stream, void (*function)(void*), void* data);
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags);
+cudaError_t cudaEventDestroy(cudaEvent_t event);
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream = nullptr);
+cudaError_t cudaEventSynchronize(cudaEvent_t event);
+
+// Graphs.
+
+using cudaGraph_t = struct CUgraph_st*;
+using cudaGraphExec_t = struct CUgraphExec_st*;
+using cudaUserObject_t = struct CUuserObject_st*;
+
 constexpr unsigned cudaUserObjectNoDestructorSync = 1;
 constexpr unsigned cudaGraphUserObjectMove = 1;
+
+enum cudaStreamCaptureStatus {
+  cudaStreamCaptureStatusNone,
+  cudaStreamCaptureStatusActive,
+  cudaStreamCaptureStatusInvalidated,
+};
+enum cudaStreamCaptureMode {
+  cudaStreamCaptureModeGlobal,
+  cudaStreamCaptureModeThreadLocal,
+  cudaStreamCaptureModeRelaxed,
+};
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode);
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode);
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph);
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status);
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
-                                     unsigned long long* id, cudaGraph_t* graph);
+                                     unsigned long long* id = nullptr,
+                                     cudaGraph_t* graph = nullptr);
 /// The model has only objects of one reference, which moves to a graph.
 cudaError_t cudaUserObjectCreate(cudaUserObject_t* object, void* pointer, void (*destroy)(void*),
                                  unsigned references, unsigned flags);
 cudaError_t cudaGraphRetainUserObject(cudaGraph_t graph, cudaUserObject_t object, unsigned count,
                                       unsigned flags);
-cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode);
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags);
-cudaError_t cudaEventSynchronize(cudaEvent_t event);
-
-// Work is complete when its call returns, so there is nothing to order.
-inline cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t = nullptr) { return cudaSuccess; }
-inline cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned = 0) {
-  return cudaSuccess;
-}
-inline cudaError_t cudaEventDestroy(cudaEvent_t) { return cudaSuccess; }
-inline cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
+                                 unsigned long long flags = 0);
+cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream);
+cudaError_t cudaGraphDestroy(cudaGraph_t graph);
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable);
 
 // Memory.
 
@@ -179,9 +204,26 @@ struct cudaLaunchConfig_t {
 };
 
 namespace trunkline::cuda_model {
+
 cudaError_t allow_shared_bytes(const void* kernel, int bytes);
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
+                   const std::vector<const void*>& parameter_words,
                    const std::function<void()>& thread);
+
+/// Appends whatever in a kernel's parameter could be a pointer. Padding may hold stale ones, so
+/// this needs a compiler that can clear it.
+template <class T>
+void append_words([[maybe_unused]] T parameter, [[maybe_unused]] std::vector<const void*>& words) {
+#if __has_builtin(__builtin_clear_padding)
+  if constexpr (alignof(T) >= alignof(void*)) {
+    __builtin_clear_padding(&parameter);
+    const size_t before = words.size();
+    words.resize(before + sizeof(T) / sizeof(void*));
+    std::memcpy(&words[before], &parameter, sizeof(T));
+  }
+#endif
+}
+
 }  // namespace trunkline::cuda_model
 
 template <class Kernel>
@@ -193,6 +235,9 @@ template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                Arguments&&... arguments) {
   const std::tuple<Parameters...> parameters(std::forward<Arguments>(arguments)...);
-  return trunkline::cuda_model::launch(*config, reinterpret_cast<const void*>(kernel),
-                                       [&] { std::apply(kernel, parameters); });
+  std::vector<const void*> words;
+  std::apply([&](const auto&... each) { (trunkline::cuda_model::append_words(each, words), ...); },
+             parameters);
+  return trunkline::cuda_model::launch(*config, reinterpret_cast<const void*>(kernel), words,
+                                       [=] { std::apply(kernel, parameters); });
 }

@@ -1,11 +1,9 @@
-// Errors and devices.
+// Errors, devices and contexts.
 #include <cuda.h>
 
 #include <map>
 #include <string_view>
 
-#include "cuda_model/control.h"
-#include "device/fault.h"
 #include "runtime/runtime.h"
 
 namespace trunkline::cuda_model {
@@ -14,19 +12,7 @@ namespace {
 thread_local int current_device = 0;
 thread_local bool has_context = false;
 thread_local cudaError_t unreported = cudaSuccess;
-thread_local cudaError_t latest = cudaSuccess;
-thread_local std::string latest_message;
-
-cudaError_t check_device(int device) {
-  if (machine().devices == 0) return fail(cudaErrorNoDevice, "the model has no device");
-  if (device >= 0 && device < machine().devices) return cudaSuccess;
-  return fail(cudaErrorInvalidDevice, text("there is no device ", device));
-}
-
-size_t shared_kilobytes(const Machine& machine) {
-  if (machine.major == 9 || machine.major == 10) return 227;
-  return machine.major == 8 && machine.minor == 0 ? 163 : 99;
-}
+thread_local Refusal latest{cudaSuccess, ""};
 
 int attribute_of(const Machine& machine, cudaDeviceAttr attribute) {
   switch (attribute) {
@@ -41,7 +27,7 @@ int attribute_of(const Machine& machine, cudaDeviceAttr attribute) {
     case cudaDevAttrComputeCapabilityMinor:
       return machine.minor;
     case cudaDevAttrMaxSharedMemoryPerBlockOptin:
-      return static_cast<int>(shared_kilobytes(machine) << 10);
+      return static_cast<int>(machine.max_shared_bytes());
   }
   return 0;
 }
@@ -53,9 +39,32 @@ Machine& machine() {
   return in_force;
 }
 
-cudaError_t fail(cudaError_t error, std::string message) {
-  latest_message = std::move(message);
-  return unreported = latest = error;
+Counts counts() {
+  const std::lock_guard lock(runtime_mutex());
+  return counted;
+}
+
+std::recursive_mutex& runtime_mutex() {
+  static auto& mutex = *new std::recursive_mutex;  // static objects call CUDA as the program exits
+  return mutex;
+}
+
+cudaError_t report(const Refusal& refusal) {
+  latest = refusal;
+  return unreported = refusal.error;
+}
+
+void require_device(int device) {
+  if (machine().devices == 0) refuse(cudaErrorNoDevice, "the model has no device");
+  if (device < 0 || device >= machine().devices) {
+    refuse(cudaErrorInvalidDevice, "there is no device ", device);
+  }
+}
+
+int use_current_device() {
+  require_device(current_device);
+  has_context = true;
+  return current_device;
 }
 
 }  // namespace trunkline::cuda_model
@@ -66,24 +75,25 @@ cudaError_t cudaGetLastError() { return std::exchange(unreported, cudaSuccess); 
 
 const char* cudaGetErrorString(cudaError_t error) {
   if (error == cudaSuccess) return "no error";
-  return error == latest ? latest_message.c_str() : "an earlier error";
+  return error == latest.error ? latest.message.c_str() : "an earlier error";
 }
 
 cudaError_t cudaGetDeviceCount(int* count) {
   *count = machine().devices;
-  return check_device(0);
+  return api_call([] { require_device(0); });
 }
 
 cudaError_t cudaGetDevice(int* device) {
   *device = current_device;
-  return check_device(0);
+  return api_call([] { require_device(0); });
 }
 
 cudaError_t cudaSetDevice(int device) {
-  if (const cudaError_t error = check_device(device)) return error;
-  current_device = device;
-  has_context = true;
-  return cudaSuccess;
+  return api_call([&] {
+    require_device(device);
+    current_device = device;
+    has_context = true;
+  });
 }
 
 // A device has one context, whose handle is one more than its index.
@@ -94,20 +104,19 @@ CUresult cuCtxGetCurrent(CUcontext* context) {
 
 CUresult cuCtxSetCurrent(CUcontext context) {
   has_context = context != nullptr;
-  if (has_context) current_device = static_cast<int>(reinterpret_cast<intptr_t>(context) - 1);
+  current_device = has_context ? static_cast<int>(reinterpret_cast<intptr_t>(context) - 1) : 0;
   return CUDA_SUCCESS;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
-  if (const cudaError_t error = check_device(device)) return error;
-  *properties = {"CUDA model",    size_t{8} << 30, machine().major,
-                 machine().minor, machine().sms,   shared_kilobytes(machine()) << 10};
-  return cudaSuccess;
+  *properties = {"CUDA model",    Machine::kMemoryBytes, machine().major,
+                 machine().minor, machine().sms,         machine().max_shared_bytes()};
+  return api_call([&] { require_device(device); });
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
   *value = attribute_of(machine(), attribute);
-  return check_device(device);
+  return api_call([&] { require_device(device); });
 }
 
 cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function, unsigned version,

@@ -3,30 +3,47 @@
 
 #include <cuda_runtime.h>
 
-#include <atomic>
-#include <cstdint>
+#include <mutex>
 #include <string>
+
+#include "cuda_model/control.h"
+#include "device/fault.h"
 
 namespace trunkline::cuda_model {
 
-/// Makes `error` this thread's last, with `message` for `cudaGetErrorString`, and returns it.
-cudaError_t fail(cudaError_t error, std::string message);
+struct Refusal {
+  cudaError_t error;
+  std::string message;
+};
 
-/// Refuses a call that could synchronise while any stream captures, unless this thread has relaxed
-/// its capture mode.
-cudaError_t check_no_capture(const char* call);
-
-/// The same for a call on `stream`, which must not be capturing in any mode.
-cudaError_t check_no_capture(const char* call, cudaStream_t stream);
-
-/// The same for allocating or freeing on `stream`, which may itself be capturing.
-cudaError_t check_stream_ordered(const char* call, cudaStream_t stream);
-
-/// Streams, events and pools have no state, so a handle is only a number that no other has.
-template <class Handle>
-Handle new_handle() {
-  static std::atomic<uintptr_t> last = 0x1000;
-  return reinterpret_cast<Handle>(++last);
+template <class... Parts>
+[[noreturn]] void refuse(cudaError_t error, Parts... parts) {
+  throw Refusal{error, text(parts...)};
 }
+
+/// Makes the refusal this thread's last error, and returns its code.
+cudaError_t report(const Refusal& refusal);
+
+/// Guards all of the model's state, so only one host thread at a time runs a kernel.
+std::recursive_mutex& runtime_mutex();
+
+/// Runs the body of an API function, which fails by calling `refuse`.
+template <class Body>
+cudaError_t api_call(Body body) {
+  const std::lock_guard lock(runtime_mutex());
+  try {
+    body();
+  } catch (const Refusal& refusal) {
+    return report(refusal);
+  }
+  return cudaSuccess;
+}
+
+void require_device(int device);
+
+/// This thread's device. Like most real calls, it gives the thread a context if it has none.
+int use_current_device();
+
+inline Counts counted;
 
 }  // namespace trunkline::cuda_model

@@ -225,6 +225,30 @@ TEST(Faults, RegisterBudget) {
   });
 }
 
+TEST(Faults, Trap) {
+  expect_fault({64}, "thread 40: executes trap", [] {
+    if (ptx::thread_index() == 40) ptx::trap();
+    ptx::sync_block();
+  });
+}
+
+TEST(Faults, InstructionsThatTheGpuLacks) {
+  for (const int major : {8, 10, 12}) {
+    const ScopedMachine scope({.major = major});
+    expect_fault({128}, "wgmma needs compute capability 9.0", [] { ptx::wgmma_fence(); });
+    expect_fault({128}, "setmaxnreg needs", [] { ptx::shrink_registers<24>(); });
+  }
+  const ScopedMachine scope({.major = 8, .minor = 9});
+  expect_fault({1}, "fence.proxy.async needs", [] { ptx::fence_async_proxy(); });
+  expect_fault({1, 8}, "expect_tx needs",
+               [] { ptx::arrive_expecting(shared_as<ptx::Barrier>(), 16); });
+  expect_fault({1, 8}, "TMA needs", [] {
+    ptx::copy_box(nullptr, {}, {0, 0, 0, 0}, shared_as<ptx::Barrier>());
+  });
+  EXPECT_EQ(run(ptx::wait_for_prior_kernel, {.threads = 1, .starts_early = true}),
+            cudaErrorNotSupported);
+}
+
 TEST(Faults, StartingEarlyWithoutWaiting) {
   expect_fault({.threads = 32, .starts_early = true}, "never calls wait_for_prior_kernel", [] {});
 }

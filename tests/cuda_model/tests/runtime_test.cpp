@@ -1,4 +1,6 @@
 // The stand-ins for the runtime and the driver refuse what the real ones do.
+#include <thread>
+
 #include "harness.h"
 
 namespace trunkline::cuda_model {
@@ -40,20 +42,37 @@ TEST(Runtime, MuchSharedMemoryNeedsAnOptInOnEachDevice) {
   check(allow(0));
 }
 
-TEST(Runtime, CaptureForbidsSynchronisingAndAllocating) {
-  cudaStream_t stream;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-  const ScopedCapture capture(stream);
-  void* memory;
-  EXPECT_EQ(cudaMalloc(&memory, 4), cudaErrorStreamCaptureUnsupported);
+TEST(Runtime, SharedMemoryFollowsTheComputeCapability) {
+  for (const auto [major, minor, kilobytes] :
+       {std::array{8, 0, 163}, {8, 6, 99}, {8, 9, 99}, {9, 0, 227}, {10, 0, 227}, {12, 0, 99}}) {
+    const ScopedMachine scope({.major = major, .minor = minor});
+    int bytes = 0;
+    check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, 0));
+    EXPECT_EQ(bytes, kilobytes << 10);
+    EXPECT_EQ(cudaFuncSetAttribute(nothing, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes + 1),
+              cudaErrorInvalidValue);
+  }
+}
 
-  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-  check(cudaThreadExchangeStreamCaptureMode(&mode));
-  EXPECT_EQ(cudaMalloc(&memory, 4), cudaSuccess);
-  EXPECT_EQ(cudaFree(memory), cudaSuccess);
-  EXPECT_EQ(cudaStreamSynchronize(stream), cudaErrorStreamCaptureUnsupported);
-  EXPECT_EQ(cudaDeviceSynchronize(), cudaErrorStreamCaptureUnsupported);
-  check(cudaThreadExchangeStreamCaptureMode(&mode));
+TEST(Runtime, ANewThreadHasNoContext) {
+  const ScopedMachine scope({.devices = 2});
+  const auto context = [] {
+    CUcontext current = nullptr;
+    cuCtxGetCurrent(&current);
+    return current;
+  };
+  std::thread([&] {
+    EXPECT_EQ(context(), nullptr);
+    check(cudaSetDevice(1));
+    CUcontext second = context();
+    check(cudaSetDevice(0));
+    cuCtxSetCurrent(second);
+    int device = 0;
+    check(cudaGetDevice(&device));
+    EXPECT_EQ(device, 1);
+    cuCtxSetCurrent(nullptr);
+    EXPECT_EQ(context(), nullptr);
+  }).join();
 }
 
 TEST(Runtime, TensorMapsHaveLimits) {

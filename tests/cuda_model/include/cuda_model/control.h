@@ -4,7 +4,6 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
-#include <memory>
 
 namespace trunkline::cuda_model {
 
@@ -22,6 +21,13 @@ struct Machine {
   int minor = 0;
   Order order = Order::latest;
   uint64_t seed = 0;
+
+  static constexpr size_t kMemoryBytes = size_t{8} << 30;
+
+  size_t max_shared_bytes() const {
+    if (major == 9 || major == 10) return 227 << 10;
+    return (major == 8 && minor == 0 ? 163 : 99) << 10;
+  }
 };
 
 /// The machine in force. Change it only while no other thread calls CUDA.
@@ -38,20 +44,14 @@ class ScopedMachine {
   Machine before_;
 };
 
-/// Marks a stream as capturing a graph until the end of the scope. Its work still runs at once,
-/// but synchronising and allocating are errors.
-class ScopedCapture {
- public:
-  explicit ScopedCapture(cudaStream_t stream);
-  ScopedCapture(const ScopedCapture&) = delete;
-  ~ScopedCapture();
-
-  /// What the captured work has asked the graph to keep lives as long as this.
-  std::shared_ptr<void> graph() const;
-
- private:
-  cudaStream_t stream_;
+/// What all host threads have asked for so far. Captured calls count once, and replays never.
+struct Counts {
+  int launches = 0;
+  int allocations = 0;
+  int waits = 0;  ///< Synchronisations, copies to the host, and `cudaFree`.
 };
+
+Counts counts();
 
 /// How many device allocations have not been freed.
 int live_allocations();

@@ -11,6 +11,6 @@ void copy_16_bytes(void* shared, const void* global, bool read);
 void hold_for_copies(Barrier& barrier);
 void wait_for_copies();
 void copy_box(void* shared, const CUtensorMap& map, const int32_t (&corner)[4], Barrier& barrier);
-inline void prefetch(const CUtensorMap&) {}
+void prefetch(const CUtensorMap& map);
 
 }  // namespace trunkline::ptx
