@@ -31,9 +31,11 @@ add_library(trunkline_host OBJECT
   src/api/operations.cpp
   src/api/overlap.cpp
   src/api/plan.cpp
+  src/api/sizing.cpp
   src/cpu/backend.cpp
   src/cpu/dispatch.cpp
   src/cpu/threads.cpp
+  src/plan/fault.cpp
   src/plan/report.cpp)
 target_include_directories(trunkline_host PRIVATE include src)
 target_compile_definitions(trunkline_host PRIVATE TL_VERSION="${PROJECT_VERSION}")

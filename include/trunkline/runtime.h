@@ -18,6 +18,7 @@ struct GpuInfo {
   int sms = 0;
   std::int64_t memory_bytes = 0;
   bool supported = false;  ///< whether this build has kernels for it
+  std::string kernel;      ///< that new plans use on it: "sm90", "sm80", or empty if unsupported
 };
 
 struct Info {
@@ -37,6 +38,10 @@ void set_num_threads(int threads);
 /// Chooses one of `Info::isas` for new plans. Empty restores the default: TRUNKLINE_ISA if that is
 /// set, else the best.
 void set_isa(std::string_view isa);
+
+/// "sm80" makes new plans use that kernel on Hopper too. Empty restores the default:
+/// TRUNKLINE_GPU_KERNEL if that is set, else each GPU's best.
+void set_gpu_kernel(std::string_view kernel);
 
 /// Uninitialised memory on a device, aligned to 64 bytes or more.
 std::shared_ptr<void> allocate(Device device, std::size_t bytes);

@@ -111,7 +111,8 @@ PagedArray Argument::pages() const {
 }
 
 IndexArray Argument::indices() const {
-  return {view_.data, dtype() == DType::int64, stride(0), stride(1)};
+  return {view_.data, dtype() == DType::int64, !device().is_cpu() && !empty(), stride(0),
+          stride(1)};
 }
 
 }  // namespace trunkline::api

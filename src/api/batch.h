@@ -1,33 +1,23 @@
-// A batch's arrays, checked and readable by the host planner.
+// A batch's arrays, checked as far as the host can without waiting for a GPU.
 #pragma once
 
-#include <vector>
+#include <optional>
 
-#include "api/argument.h"
 #include "plan/requests.h"
 #include "trunkline/trunkline.h"
 
 namespace trunkline::api {
 
-class HostBatch {
- public:
-  /// `device` is the cache's. Arrays that lie on it are fetched, which waits for `stream`.
-  HostBatch(const Batch& batch, Device device, Stream stream);
+constexpr int64_t kMaxRequests = int64_t{1} << 24;
 
-  const plan::BatchArrays& arrays() const { return arrays_; }
+/// Reads only shapes. `device` is the cache's.
+plan::BatchArrays check_batch(const Batch& batch, const Shape& shape, Device device);
 
-  /// Throws the error for a value that the planner found to be bad.
-  void refuse(plan::Fault fault, const Shape& shape) const;
+/// Checks `cu_seqlens_q` if that is on the host. Absent if it is on a GPU.
+std::optional<int64_t> count_query_tokens(const plan::BatchArrays& batch, const Shape& shape);
 
-  /// Call it once the planner has found no fault.
-  void require_query_tokens(int64_t tokens) const;
-
- private:
-  IndexArray fetch(const Argument& argument, Device device, Stream stream);
-  int64_t query_tokens() const;
-
-  plan::BatchArrays arrays_;
-  std::vector<std::vector<int64_t>> fetched_;
-};
+/// Waits for `stream`. A bad value gives 0, and is left for the planner to find.
+int64_t fetch_query_tokens(const plan::BatchArrays& batch, const Shape& shape, Device device,
+                           Stream stream);
 
 }  // namespace trunkline::api

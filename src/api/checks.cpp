@@ -1,8 +1,10 @@
 #include "api/checks.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "api/argument.h"
+#include "api/overlap.h"
 #include "core/require.h"
 #include "core/state.h"
 
@@ -52,6 +54,9 @@ Shape check_shape(const Argument& q, const Caches& caches) {
           "nothing.");
   require(q.size(1) <= kMaxHeads, "q has ", q.size(1), " heads, over the limit of ", kMaxHeads,
           ".");
+  require(q.size(0) * q.size(1) <= plan::kMaxQueryHeads, "q has ", q.size(0), " tokens of ",
+          q.size(1), " heads, but tokens x heads is limited to ", plan::kMaxQueryHeads,
+          ". Split the batch.");
   if (q.device().is_cpu()) {
     require<TypeError>(q.dtype() == k.dtype() || q.dtype() == DType::float32, "q has dtype ",
                        q.dtype(), ", but k_cache has ", k.dtype(),
@@ -106,21 +111,27 @@ Shape check_shape(const Inputs& inputs) {
   return check_shape(queries(inputs.q), Caches(inputs.k_cache, inputs.v_cache));
 }
 
-Mask check_options(const PlanOptions& options) {
+plan::Settings check_options(const PlanOptions& options, const Shape& shape) {
   require(options.num_splits >= 0 && options.num_splits <= kMaxSplits, "num_splits is ",
           options.num_splits, ". Give 1 to ", kMaxSplits, ", or 0 to let the planner choose.");
+  require(options.num_splits == 0 || !options.batch_invariant, "num_splits is ", options.num_splits,
+          ", but with batch_invariant the cuts are at fixed positions. Leave num_splits at 0.");
+  require(options.sm_margin >= 0, "sm_margin is ", options.sm_margin,
+          ". Give the number of SMs to leave free, or 0.");
   const int64_t right = check_bound(options.window.right, "right");
-  return {check_bound(options.window.left, "left"), options.causal ? 0 : right};
+  return {.shape = shape,
+          .mask = {check_bound(options.window.left, "left"), options.causal ? 0 : right},
+          .share = options.share,
+          .batch_invariant = options.batch_invariant,
+          .forced_splits = options.num_splits};
 }
 
 Problem check_run(const Inputs& inputs, const Outputs& outputs, const RunOptions& options,
-                  const Shape& shape, int64_t query_tokens, Device device) {
+                  const Shape& shape, Device device) {
   const Argument q = queries(inputs.q);
   const Caches caches(inputs.k_cache, inputs.v_cache);
   const Shape given = check_shape(q, caches);
   q.require_device(device, "the plan");
-  require(q.size(0) == query_tokens, "q has ", q.size(0), " tokens, but the planned batch has ",
-          query_tokens, ". Update the plan with this step's batch.");
   require<TypeError>(given.q_dtype == shape.q_dtype && given.kv_dtype == shape.kv_dtype,
                      "q and k_cache have dtypes ", given.q_dtype, " and ", given.kv_dtype,
                      ", but the plan is for ", shape.q_dtype, " and ", shape.kv_dtype,
@@ -131,7 +142,7 @@ Problem check_run(const Inputs& inputs, const Outputs& outputs, const RunOptions
           shape.page_size, ". Make a plan for these arrays.");
 
   const Result result =
-      check_outputs(outputs, q, {&caches.k, &caches.v}, query_tokens, shape.q_heads, shape.v_dim);
+      check_outputs(outputs, q, {&caches.k, &caches.v}, q.size(0), shape.q_heads, shape.v_dim);
   require<TypeError>(result.dtype == q.dtype() || result.dtype == DType::float32, "out has dtype ",
                      result.dtype, ". Give it q's dtype, ", q.dtype(), ", or float32.");
 
@@ -140,12 +151,32 @@ Problem check_run(const Inputs& inputs, const Outputs& outputs, const RunOptions
   const bool is_unit = scale > 1e-30;
   const double unit = is_unit ? scale : 1;
   return {.shape = shape,
+          .tokens = static_cast<int32_t>(q.size(0)),
           .q = q.tokens(),
           .k = caches.k.pages(),
           .v = caches.v.pages(),
           .result = result,
           .prescale = is_unit ? 1 : static_cast<float>(scale),
           .unit = {static_cast<float>(unit / std::log(2.0)), static_cast<float>(unit)}};
+}
+
+void check_workspace_is_apart(const Buffer& workspace, const Inputs& inputs,
+                              const Outputs& outputs) {
+  // As 16-bit elements, the smallest that a view has, it lacks only bytes that are never used.
+  const auto* first = static_cast<const std::byte*>(workspace.data);
+  const auto skipped = static_cast<int64_t>(reinterpret_cast<uintptr_t>(first) % 2);
+  const View used = View::contiguous(first + skipped, DType::float16,
+                                     {(static_cast<int64_t>(workspace.bytes) - skipped) / 2});
+  const auto check = [&](const char* name, const View& view) {
+    const bool is_empty = std::count(view.shape.begin(), view.shape.begin() + view.rank, 0) > 0;
+    require(is_empty || !overlap(used, view), "workspace overlaps ", name,
+            " in memory, and the call writes to it. Give the workspace memory of its own.");
+  };
+  check("q", inputs.q);
+  check("k_cache", inputs.k_cache);
+  check("v_cache", inputs.v_cache);
+  check("out", outputs.out);
+  if (outputs.lse) check("lse", *outputs.lse);
 }
 
 MergeProblem check_merge(const View& outs_view, const View& lses_view, const Outputs& outputs) {

@@ -42,6 +42,8 @@ void set_num_threads(int threads) {
 
 void set_isa(std::string_view isa) { cpu::choose_isa(isa); }
 
+void set_gpu_kernel(std::string_view kernel) { cuda::choose_kernel(kernel); }
+
 std::shared_ptr<void> allocate(Device device, size_t bytes) {
   return device.is_cpu() ? cpu::allocate(bytes) : cuda::allocate(device.index, bytes);
 }

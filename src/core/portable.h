@@ -21,6 +21,7 @@ using std::uint32_t;
 using std::uint64_t;
 
 constexpr float kInfinity = __builtin_huge_valf();
+constexpr float kNan = __builtin_nanf("");
 
 template <class T>
 TL_INLINE constexpr T lesser(T a, T b) {
@@ -64,6 +65,8 @@ struct Range {
   TL_INLINE constexpr Range intersect(Range other) const {
     return {greater(begin, other.begin), lesser(end, other.end)};
   }
+
+  friend bool operator==(Range, Range) = default;
 };
 
 /// By bisection: the first index that passes a test which all later ones pass too, or the end.

@@ -60,6 +60,7 @@ struct PagedArray {
 struct IndexArray {
   const void* data = nullptr;
   bool is_int64 = false;
+  bool is_on_gpu = false;
   int64_t row_stride = 0;
   int64_t column_stride = 0;
 
@@ -79,6 +80,7 @@ struct Result {
 /// One layer's call.
 struct Problem {
   Shape shape;
+  int32_t tokens = 0;  ///< of q and the result, padding included
   TokenArray q;
   PagedArray k;
   PagedArray v;

@@ -15,6 +15,17 @@ struct ScoreUnit {
 /// Until a row has seen a key its maximum is -inf, and -inf - -inf would be NaN.
 TL_INLINE float reference_score(float max) { return max == -kInfinity ? 0.0F : max; }
 
+/// How two states add up. The one with the larger maximum keeps its scale.
+struct Blend {
+  float lesser_weight;
+  bool added_is_greater;
+
+  template <class Value>
+  TL_INLINE Value operator()(Value kept, Value added) const {
+    return (added_is_greater ? kept : added) * lesser_weight + (added_is_greater ? added : kept);
+  }
+};
+
 /// With weights w = 2^((score - max) unit.log2), a state is `max`, the `sum` of w, and the vector
 /// sum of w v. The pair is kept apart, rather than as one log-sum-exp, because a large score leaves
 /// too few bits in that to weigh states against each other.
@@ -25,43 +36,23 @@ struct alignas(8) Softmax {
   /// An empty state's vector is never read. A NaN sum is not empty, so real NaNs get through.
   TL_INLINE bool empty() const { return sum == 0; }
 
+  /// The merge rule: takes in a state that is not empty, and says how to add the vectors. It needs
+  /// no sight of later states, so a run of them may be merged early without changing a bit.
+  TL_INLINE Blend add(Softmax other, ScoreUnit unit) {
+    const bool rises = other.max > max;
+    const float lower = rises ? max : other.max;
+    if (rises) max = other.max;
+    const Blend blend{__builtin_exp2f((lower - reference_score(max)) * unit.log2), rises};
+    sum = blend(sum, other.sum);
+    return blend;
+  }
+
   /// Turns the vector into the output.
   TL_INLINE float normalizer() const { return empty() ? 0.0F : 1.0F / sum; }
 
   TL_INLINE float lse(ScoreUnit unit) const {
     return empty() ? -kInfinity : max * unit.natural + __builtin_logf(sum);
   }
-};
-
-/// The merge rule, for the states of one row. `States` has `count()`, `softmax(i)` and `unit()`.
-/// The output is the sum, in order, of weight x vector over the states that are not empty, times
-/// `normalizer()`. kBatch states are read at once, for a device that must overlap their latencies.
-template <int kBatch = 1>
-class Merge {
- public:
-  template <class States>
-  TL_INLINE explicit Merge(const States& states) : unit_(states.unit()) {
-    for (int64_t first = 0; first < states.count(); first += kBatch) {
-      for (int i = 0; i < kBatch; ++i) {
-        const Softmax state = states.softmax(lesser(first + i, states.count() - 1));
-        total_.max = greater(total_.max, state.max);
-      }
-    }
-  }
-
-  /// Adds a state that is not empty, and returns the weight of its vector.
-  TL_INLINE float add(Softmax state) {
-    const float weight = __builtin_exp2f((state.max - reference_score(total_.max)) * unit_.log2);
-    total_.sum += weight * state.sum;
-    return weight;
-  }
-
-  TL_INLINE float normalizer() const { return total_.normalizer(); }
-  TL_INLINE float lse() const { return total_.lse(unit_); }
-
- private:
-  ScoreUnit unit_;
-  Softmax total_;
 };
 
 }  // namespace trunkline

@@ -1,6 +1,7 @@
 // What the planner hands to a back end.
 #pragma once
 
+#include "core/chunk.h"
 #include "core/problem.h"
 #include "core/state.h"
 
@@ -8,15 +9,43 @@ namespace trunkline {
 
 /// A query token. Rows are ordered so that the requests that share a range are adjacent.
 struct Row {
-  int32_t token;  ///< its index in q and in the output
-  int32_t request;
-  int32_t position;
-  Range visible;
-  int32_t states;       ///< if 1, its only item writes the output; otherwise the merge does
-  int64_t first_state;  ///< its states are consecutive in the workspace
+  enum class Kind : std::uint8_t {
+    direct,  ///< its only item writes the output
+    merged,  ///< the merge does, from its states, of which it may have none
+    faulty,  ///< the merge writes NaN
+  };
 
-  TL_INLINE bool is_direct() const { return states == 1; }
+  int32_t token;  ///< its index in q and in the output
+  int32_t request = 0;
+  int32_t position = 0;
+  Range visible{};
+  Kind kind = Kind::merged;
+  int32_t first_chunk = 0;  ///< under `Chunking`, the last chunk that goes into its first state
+  int32_t states = 0;       ///< in the workspace, where they are consecutive
+  int64_t first_state = 0;
+
+  TL_INLINE bool is_direct() const { return kind == Kind::direct; }
+
+  friend bool operator==(const Row&, const Row&) = default;
 };
+
+/// How an item stores what it finds. With chunks, it takes them one by one from a fresh state, on
+/// tiles at fixed positions, and stores nothing for a row that sees nothing of a chunk.
+enum class Chunking : std::uint8_t {
+  none,    ///< one state for each row
+  listed,  ///< a state for each chunk
+  folded,  ///< each chunk is merged at once into the row's first state, which saves memory
+};
+
+/// What an item takes from a fresh state, when `tokens` remain of it.
+TL_INLINE Range first_part(Range tokens, Chunking chunking) {
+  return chunking == Chunking::none ? tokens : tokens.intersect(chunk_at(tokens.begin).tokens);
+}
+
+/// Whether an earlier part has left a state to which `part` is added.
+TL_INLINE bool is_folded_in(Range part, Range visible, Chunking chunking) {
+  return chunking == Chunking::folded && visible.begin < part.begin;
+}
 
 /// Some query rows attend to a range of KV tokens, under one or several KV heads.
 struct WorkItem {
@@ -24,40 +53,60 @@ struct WorkItem {
   Range tokens;   ///< never empty, though any row may see none of it
   Range heads;    ///< KV heads
   Range rows;     ///< packed: r is query head r % group, of each KV head, of row r / group
-  int32_t state;  ///< which of its rows' states this item gives
+  int32_t state;  ///< without chunks, which of its rows' states this item gives
   /// How many states after that one it must mark empty. Heads are cut at different places, but a
   /// row has the same number of states for all of them, which spares a list per row and head.
   int32_t spare_states;
-  int32_t share;
   bool narrow;  ///< which of the back end's two loops runs it
+  Chunking chunking;
+
+  /// The state of `row` that takes the token at `position`.
+  TL_INLINE int32_t state_of(const Row& row, int32_t position) const {
+    if (chunking == Chunking::none) return state;
+    return greater(chunk_at(position).index - row.first_chunk, 0);
+  }
+
+  friend bool operator==(const WorkItem&, const WorkItem&) = default;
+};
+
+/// The sizes of a plan. A GPU's are known only there.
+struct Tally {
+  bool is_valid = false;  ///< if not, every row is faulty
+  int32_t rows = 0;
+  int32_t merged_rows = 0;  ///< those that are not direct
+  int32_t items = 0;
+  int32_t shares = 0;
+  int32_t short_q = -1;  ///< a run leaves q's tokens here if they were fewer than `rows`
+  int64_t states = 0;    ///< per query head
+
+  friend bool operator==(const Tally&, const Tally&) = default;
 };
 
 /// One plan's arrays, on the device that runs it.
 struct Work {
+  Tally* tally = nullptr;
   const Row* rows = nullptr;
   const WorkItem* items = nullptr;
-  const int32_t* share_begin = nullptr;  ///< [shares + 1]: a share is a run of items
-  const int32_t* pages = nullptr;        ///< the live part of each row of the block table
-  int32_t row_count = 0;
-  int32_t item_count = 0;
-  int32_t shares = 0;
-  int32_t merged_rows = 0;
-  int64_t page_count = 0;
-  int64_t state_count = 0;  ///< per query head
+  /// A share is a run of items. There is one for each worker at least, which may be empty.
+  const int32_t* share_begin = nullptr;
+  const int32_t* pages = nullptr;  ///< the live part of each row of the block table
 };
 
 /// Partial states, [row][q_head][state], so that the merge reads them in one sweep.
 struct Workspace {
+  static constexpr size_t kAlignment = 128;
+
   float* vectors = nullptr;
   Softmax* softmaxes = nullptr;
 
-  static size_t bytes(const Shape& shape, const Work& work) {
-    return work.state_count * shape.q_heads * (shape.v_dim * sizeof(float) + sizeof(Softmax));
+  /// For `states` per query head.
+  static size_t bytes(const Shape& shape, int64_t states) {
+    return states * shape.q_heads * (shape.v_dim * sizeof(float) + sizeof(Softmax));
   }
 
-  static Workspace in(void* memory, const Shape& shape, const Work& work) {
+  static Workspace in(void* memory, const Shape& shape, int64_t states) {
     auto* vectors = static_cast<float*>(memory);
-    float* end = vectors + work.state_count * shape.q_heads * shape.v_dim;
+    float* end = vectors + states * shape.q_heads * shape.v_dim;
     return {vectors, reinterpret_cast<Softmax*>(end)};
   }
 
@@ -81,9 +130,24 @@ struct Job {
   Problem problem;
   Work work;
   Workspace workspace;
+
+  /// On a GPU, only the kernels can tell.
+  TL_INLINE bool q_is_short() const { return problem.tokens < work.tally->rows; }
+
+  /// Whether the items write all of the output.
+  TL_INLINE bool needs_no_merge() const {
+    const Tally& tally = *work.tally;
+    return tally.is_valid && tally.merged_rows == 0 && tally.rows == problem.tokens;
+  }
+
+  /// A row for each of q's tokens, in some order. Padding is a row without states.
+  TL_INLINE Row row_for_merge(int32_t index) const {
+    if (!work.tally->is_valid || q_is_short()) return {.token = index, .kind = Row::Kind::faulty};
+    return index < work.tally->rows ? work.rows[index] : Row{.token = index};
+  }
 };
 
-/// The states that a run left for one row and query head, as `Merge` reads them.
+/// The states that a run left for one row and query head, as a merge reads them.
 struct StoredStates {
   using Element = float;
   static constexpr bool kIsAligned = true;  ///< vectors start and end at multiples of 32 bytes
@@ -93,6 +157,7 @@ struct StoredStates {
   int q_head;
 
   TL_INLINE ScoreUnit unit() const { return job.problem.unit; }
+  TL_INLINE Softmax start() const { return {.sum = row.kind == Row::Kind::faulty ? kNan : 0}; }
   TL_INLINE int64_t count() const { return row.states; }
   TL_INLINE Softmax softmax(int64_t i) const {
     return job.workspace.softmaxes[Workspace::index(job.problem.shape, row, i, q_head)];
@@ -114,6 +179,7 @@ struct GivenStates {
   int64_t head;
 
   TL_INLINE static ScoreUnit unit() { return {}; }
+  TL_INLINE static Softmax start() { return {}; }
   TL_INLINE int64_t count() const { return problem.parts; }
   TL_INLINE Softmax softmax(int64_t i) const {
     const float lse = *problem.lses.at<const float>(i, token, head);

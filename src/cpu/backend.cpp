@@ -1,6 +1,7 @@
 #include "cpu/backend.h"
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <new>
 
@@ -22,6 +23,7 @@ class Buffer {
   }
 
   std::byte* get() const { return static_cast<std::byte*>(memory_.get()); }
+  size_t bytes() const { return bytes_; }
 
  private:
   std::shared_ptr<void> memory_;
@@ -49,22 +51,35 @@ class Runner final : public plan::Runner {
             .item_ns = 500};
   }
 
-  void check_replaceable(Stream /*stream*/) const override {}
+  bool is_capturing(Stream /*stream*/) const override { return false; }
+  bool is_captured() const override { return false; }
 
-  void load(const Work& work, Stream /*stream*/) override {
-    const int threads = std::min(thread_limit(), work.shares);
+  void update(const plan::BatchArrays& batch, const plan::Settings& settings,
+              const plan::Room& room, Stream /*stream*/) override {
+    // The two executors take turns, so that a failure leaves the current plan whole.
+    plan::HostExecutor& spare = executors_[1 - current_];
+    spare.rewind();
+    const plan::Requests requests = plan::read_batch(spare, batch, settings);
+    plan::refuse(requests.fault, shape_);
+    const plan::Planned planned = plan::arrange(spare, requests, settings);
+
+    const Tally& tally = *planned.work.tally;
+    const int threads = std::min(thread_limit(), tally.shares);
     scratch_.reserve(threads * scratch_bytes_);
-    states_.reserve(Workspace::bytes(shape_, work));
-    work_ = work;
+    if (room.workspace == nullptr) states_.reserve(Workspace::bytes(shape_, tally.states));
+    workspace_ = Workspace::in(room.workspace == nullptr ? states_.get() : room.workspace, shape_,
+                               tally.states);
+    planned_ = planned;
     threads_ = threads;
+    current_ = 1 - current_;
   }
 
   void run(const Problem& problem, Stream /*stream*/) override {
     const Kernels& kernels = *isa_.kernels;
-    const Job job{problem, work_, Workspace::in(states_.get(), shape_, work_)};
-    const int32_t vectors = work_.row_count * shape_.q_heads;
-    const int32_t per_merge = ceil_div(vectors, work_.shares);
-    Tickets shares(work_.shares);
+    const Job job{problem, planned_.work, workspace_};
+    const int32_t vectors = problem.tokens * shape_.q_heads;
+    const int32_t per_merge = ceil_div(vectors, job.work.tally->shares);
+    Tickets shares(job.work.tally->shares);
     Tickets merges(ceil_div(vectors, per_merge));
 
     // Any thread may run any share: each item has its own states, so the bits do not depend on it.
@@ -72,7 +87,7 @@ class Runner final : public plan::Runner {
       shares.take_each([&](int64_t share) {
         kernels.attend(job, static_cast<int32_t>(share), scratch_.get() + thread * scratch_bytes_);
       });
-      if (work_.merged_rows == 0) return;
+      if (job.needs_no_merge()) return;
       wait_for_all();
       merges.take_each([&](int64_t ticket) {
         const auto first = static_cast<int32_t>(ticket) * per_merge;
@@ -81,11 +96,21 @@ class Runner final : public plan::Runner {
     });
   }
 
+  plan::Fault fault(Stream /*stream*/) override { return {}; }
+  plan::Fetched fetch(Stream /*stream*/) override { return {planned_, {}}; }
+
+  size_t bytes_held() const override {
+    return executors_[0].bytes_held() + executors_[1].bytes_held() + states_.bytes();
+  }
+
  private:
   Shape shape_;
   const Isa& isa_;
   size_t scratch_bytes_;
-  Work work_;
+  std::array<plan::HostExecutor, 2> executors_;
+  int current_ = 0;
+  plan::Planned planned_;
+  Workspace workspace_;
   int threads_ = 1;
   Buffer scratch_;
   Buffer states_;

@@ -16,9 +16,16 @@ bool is_built() { return false; }
 
 std::vector<GpuInfo> gpus() { return {}; }
 
+void choose_kernel(std::string_view name) {
+  require(name.empty(), "kernel is '", name,
+          "', but trunkline was built without CUDA. Install it again with nvcc on PATH.");
+}
+
 std::shared_ptr<void> allocate(int device, size_t) { refuse(device); }
 void copy(int device, void*, const void*, size_t, Stream) { refuse(device); }
-std::unique_ptr<plan::Runner> make_runner(int device, const Shape&) { refuse(device); }
+std::unique_ptr<plan::Runner> make_runner(int device, const Shape&, int, Lifetime) {
+  refuse(device);
+}
 void merge(int device, const MergeProblem&, Stream) { refuse(device); }
 void append(int device, const AppendProblem&, Stream) { refuse(device); }
 

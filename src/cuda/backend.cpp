@@ -1,96 +1,140 @@
 #include "cuda/backend.h"
 
 #include "core/require.h"
-#include "cuda/kernels.h"
+#include "cuda/dispatch.h"
 #include "cuda/stream_memory.h"
+#include "cuda/upload.h"
 
 namespace trunkline::cuda {
 namespace {
 
 class Runner final : public plan::Runner {
  public:
-  Runner(int device, const Shape& shape) : device_(device), shape_(shape) {
-    require_supported(device);
+  Runner(int device, const Shape& shape, int sm_margin, Lifetime lifetime)
+      : device_(device),
+        lifetime_(lifetime),
+        hardware_(hardware_of(device, sm_margin)),
+        kernel_(kernel_for(device)) {
     const OnDevice current(device);
-    sm90::prepare(shape);
-    model_ = sm90::cost_model(shape, hardware_of(device));
+    model_ = kernel_.prepare(shape, hardware_);
+    prepare_planner(hardware_);
   }
 
-  std::string kernel() const override { return "sm90"; }
+  std::string kernel() const override { return kernel_.name; }
   plan::CostModel cost_model() const override { return model_; }
 
-  void check_replaceable(Stream stream) const override {
+  bool is_capturing(Stream stream) const override {
     const OnDevice current(device_);
-    require(!is_capturing(static_cast<cudaStream_t>(stream)),
-            "the stream is capturing a CUDA graph, but planning runs on the host. Make the plan "
-            "first, and capture only its run.");
-    require(!memory_ || !memory_->is_in_a_graph(),
-            "this plan's run was captured in a CUDA graph, which an update would leave stale. Make "
-            "a new plan and capture again.");
+    return cuda::is_capturing(static_cast<cudaStream_t>(stream));
   }
 
-  void load(const Work& work, Stream stream) override {
+  bool is_captured() const override { return memory_ && memory_->is_in_a_graph(); }
+
+  void update(const plan::BatchArrays& batch, const plan::Settings& settings,
+              const plan::Room& room, Stream stream) override {
+    if (batch.is_on_host()) check_on_host(batch, settings);
     const OnDevice current(device_);
     auto* on = static_cast<cudaStream_t>(stream);
+    const UploadedBatch uploaded(batch, settings.shape.page_size, device_, on);
 
-    staged_.clear();
-    const size_t rows = stage(work.rows, work.row_count);
-    const size_t items = stage(work.items, work.item_count);
-    const size_t share_begin = stage(work.share_begin, work.shares + 1);
-    const size_t pages = stage(work.pages, work.page_count);
-    const size_t bytes = staged_.size() + Workspace::bytes(shape_, work);
     std::unique_ptr<StreamMemory> larger;
-    if (!memory_ || memory_->bytes() < bytes) {
-      larger = std::make_unique<StreamMemory>(device_, with_room_to_grow(bytes), on);
+    if (!memory_ || room.capacity != capacity_) {
+      const size_t bytes = PlanMemory::at(nullptr, room, settings).bytes;
+      larger = std::make_unique<StreamMemory>(device_, bytes, lifetime_, on);
+      larger->acquire(on);
     }
-    StreamMemory& memory = larger ? *larger : *memory_;
-    std::byte* base = memory.data();
-    memory.acquire(on);
-    copy(device_, base, staged_.data(), staged_.size(), stream);
-    if (larger) memory_ = std::move(larger);
-
-    work_ = work;
-    work_.rows = reinterpret_cast<const Row*>(base + rows);
-    work_.items = reinterpret_cast<const WorkItem*>(base + items);
-    work_.share_begin = reinterpret_cast<const int32_t*>(base + share_begin);
-    work_.pages = reinterpret_cast<const int32_t*>(base + pages);
-    workspace_ = Workspace::in(base + staged_.size(), shape_, work);
+    // Even if it is about to go: the turns that it orders also guard a caller's workspace.
+    if (memory_) memory_->acquire(on);
+    if (larger) {
+      memory_ = std::move(larger);
+      arrays_ = PlanMemory::at(memory_->data(), room, settings);
+      capacity_ = room.capacity;
+    }
+    launch_planner(uploaded.arrays(), settings, arrays_, hardware_, on);
+    memory_->release(on);
   }
 
   void run(const Problem& problem, Stream stream) override {
     const OnDevice current(device_);
     auto* on = static_cast<cudaStream_t>(stream);
-    const Job job{problem, work_, workspace_};
+    const Job job{problem, arrays_.work(), arrays_.workspace};
     memory_->acquire(on);
-    sm90::attend(job, on);
-    if (work_.merged_rows > 0) launch_merge(job, on);
+    kernel_.attend(job, hardware_, on);
+    launch_merge(job, hardware_, on);
     memory_->release(on);
   }
 
+  plan::Fault fault(Stream stream) override {
+    const plan::Fetched fetched = fetch_sizes(stream);
+    const plan::Fault& fault = fetched.planned.requests.fault;
+    const Tally& tally = *fetched.planned.work.tally;
+    if (fault.exists()) return fault;
+    if (!tally.is_valid) return {.kind = plan::Fault::Kind::never_planned};
+    if (tally.short_q < 0) return {};
+    return {.kind = plan::Fault::Kind::other_q, .value = tally.short_q, .context = tally.rows};
+  }
+
+  plan::Fetched fetch(Stream stream) override {
+    plan::Fetched fetched = fetch_sizes(stream);
+    plan::Planned& planned = fetched.planned;
+    Work& work = planned.work;
+    const plan::Kept& kept = arrays_.kept;
+    const auto bring = [&](const auto* from, int64_t count) {
+      return to_host(fetched.memory, from, count, stream);
+    };
+    planned.forest.nodes = bring(arrays_.nodes, planned.forest.node_count());
+    work.rows = bring(kept.rows, work.tally->rows);
+    work.items = bring(kept.items, work.tally->items);
+    work.share_begin = bring(kept.share_begin, model_.max_shares() + 1);
+    work.pages = planned.requests.pages = bring(kept.pages, planned.requests.page_count);
+    return fetched;
+  }
+
+  size_t bytes_held() const override { return checker_.bytes_held(); }
+
  private:
-  /// Returns the array's offset.
+  /// Values that the host has are checked there, so that a bad one is an error at once.
+  void check_on_host(const plan::BatchArrays& batch, plan::Settings settings) {
+    settings.share = false;
+    checker_.rewind();
+    plan::refuse(plan::read_batch(checker_, batch, settings).fault, settings.shape);
+  }
+
   template <class T>
-  size_t stage(const T* array, int64_t count) {
-    const size_t offset = staged_.size();
-    const auto* bytes = reinterpret_cast<const std::byte*>(array);
-    staged_.insert(staged_.end(), bytes, bytes + count * sizeof(T));
-    staged_.resize(round_up(staged_.size(), 256));
-    return offset;
+  T* to_host(plan::HostExecutor& memory, const T* from, int64_t count, Stream stream) const {
+    T* to = memory.allocate<T>(count);
+    if (count > 0) copy(device_, to, from, count * sizeof(T), stream);
+    return to;
+  }
+
+  plan::Fetched fetch_sizes(Stream stream) {
+    require(!is_capturing(stream),
+            "the stream is capturing a CUDA graph, but check, stats and printing must wait for the "
+            "GPU. Call them outside the capture.");
+    const OnDevice current(device_);
+    memory_->acquire(static_cast<cudaStream_t>(stream));
+    plan::Fetched fetched;
+    fetched.planned = *to_host(fetched.memory, arrays_.planned, 1, stream);
+    fetched.planned.work.tally = to_host(fetched.memory, arrays_.kept.tally, 1, stream);
+    return fetched;
   }
 
   int device_;
-  Shape shape_;
+  Lifetime lifetime_;
+  Hardware hardware_;
+  const AttendKernel& kernel_;
   plan::CostModel model_{};
-  std::vector<std::byte> staged_;
+  plan::HostExecutor checker_;
+  plan::Extent capacity_;
   std::unique_ptr<StreamMemory> memory_;
-  Work work_;
-  Workspace workspace_;
+  PlanMemory arrays_{};
 };
 
 }  // namespace
 
-std::unique_ptr<plan::Runner> make_runner(int device, const Shape& shape) {
-  return std::make_unique<Runner>(device, shape);
+std::unique_ptr<plan::Runner> make_runner(int device, const Shape& shape, int sm_margin,
+                                          Lifetime lifetime) {
+  return std::make_unique<Runner>(device, shape, sm_margin, lifetime);
 }
 
 void merge(int device, const MergeProblem& problem, Stream stream) {

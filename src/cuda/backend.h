@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "cuda/lifetime.h"
 #include "plan/runner.h"
 #include "trunkline/runtime.h"
 
@@ -17,7 +18,11 @@ std::vector<GpuInfo> gpus();
 std::shared_ptr<void> allocate(int device, size_t bytes);
 void copy(int device, void* to, const void* from, size_t bytes, Stream stream);
 
-std::unique_ptr<plan::Runner> make_runner(int device, const Shape& shape);
+/// Empty restores the default.
+void choose_kernel(std::string_view name);
+
+std::unique_ptr<plan::Runner> make_runner(int device, const Shape& shape, int sm_margin,
+                                          Lifetime lifetime);
 void merge(int device, const MergeProblem& problem, Stream stream);
 void append(int device, const AppendProblem& problem, Stream stream);
 

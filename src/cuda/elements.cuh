@@ -12,6 +12,13 @@ constexpr int kWarpSize = 32;
 
 TL_DEVICE int lane_index() { return ptx::thread_index() % kWarpSize; }
 
+/// Comes before a kernel's first access to global memory. In this order, the next kernel starts
+/// only once all that came before this one is complete.
+TL_DEVICE void follow_prior_kernel() {
+  ptx::wait_for_prior_kernel();
+  ptx::launch_dependents();
+}
+
 /// What one instruction moves.
 template <class T, int kCount>
 struct alignas(kCount * sizeof(T)) Packet {

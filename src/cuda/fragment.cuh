@@ -23,7 +23,11 @@ class Destination {
 
   TL_DEVICE bool is_none() const { return code == kNone; }
   TL_DEVICE bool is_state() const { return code >= 0; }
-  TL_DEVICE int64_t state() const { return code; }
+  TL_DEVICE int64_t state() const { return code & ~kFolds; }
+  /// For a state: whether the result is merged into what it holds.
+  TL_DEVICE bool folds() const { return is_state() && (code & kFolds) != 0; }
+  TL_DEVICE Destination folding() const { return {code | kFolds}; }
+  TL_DEVICE Destination later_by(int32_t states) const { return {code + states}; }
   TL_DEVICE int32_t token() const { return static_cast<int32_t>(~code >> 32); }
   TL_DEVICE int32_t q_head() const { return static_cast<int32_t>(~code); }
 
@@ -31,11 +35,20 @@ class Destination {
 
  private:
   static constexpr int64_t kNone = INT64_MIN;
+  static constexpr int64_t kFolds = int64_t{1} << 62;
 };
 
 struct alignas(16) RowTask {
-  Range visible;  ///< within the item
-  Destination destination;
+  Range visible;            ///< within the item
+  Destination destination;  ///< of the first part of the item that it sees
+
+  TL_DEVICE RowTask for_part(Range part, Chunking chunking) const {
+    if (chunking == Chunking::none || destination.is_none()) return *this;
+    if (visible.intersect(part).empty()) return {visible, Destination::none()};
+    if (is_folded_in(part, visible, chunking)) return {visible, destination.folding()};
+    return {visible,
+            destination.later_by(chunk_at(part.begin).index - chunk_at(visible.begin).index)};
+  }
 };
 
 /// The running state of a lane's two rows. `o` is kDim columns wide.
@@ -76,6 +89,11 @@ class Accumulator {
     }
   }
 
+  /// Whether any of the warp's rows has a result to give.
+  TL_DEVICE bool is_wanted() const {
+    return ptx::ballot(!rows_[0].destination.is_none() || !rows_[1].destination.is_none()) != 0;
+  }
+
   TL_DEVICE void rescale() {
 #pragma unroll
     for (int i = 0; i < kDim / 2; ++i) o[i] *= decay_[i / 2 % 2];
@@ -114,6 +132,7 @@ class Accumulator {
     softmax.sum += ptx::shuffle_xor(softmax.sum, 1);
     softmax.sum += ptx::shuffle_xor(softmax.sum, 2);
     const Destination to = rows_[kRow].destination;
+    if (ptx::ballot(to.folds()) != 0) fold<kRow>(job, to, softmax);
     if (to.is_none()) return;
 
     const Shape& shape = job.problem.shape;
@@ -139,6 +158,28 @@ class Accumulator {
       write_output(result.out.at<float>(to.token(), to.q_head()));
     } else {
       write_output(result.out.at<T>(to.token(), to.q_head()));
+    }
+  }
+
+  /// Merges the row's stored state into this one. Each lane reads back only what it wrote itself.
+  template <int kRow>
+  TL_DEVICE void fold(const Job& job, Destination to, Softmax& softmax) {
+    Softmax total;
+    if (to.folds() && first_column() == 0) total = job.workspace.softmaxes[to.state()];
+    const int leader = lane_index() / 4 * 4;
+    total = {ptx::shuffle(total.max, leader), ptx::shuffle(total.sum, leader)};
+    if (!to.folds()) return;
+
+    const Blend blend = softmax.empty() ? Blend{} : total.add(softmax, job.problem.unit);
+    softmax = total;
+    const float* stored = job.workspace.vector(job.problem.shape, to.state()) + first_column();
+#pragma unroll
+    for (int column = 0; column < kDim; column += 8) {
+      if (column >= job.problem.shape.v_dim) continue;
+      const auto pair = *reinterpret_cast<const Packet<float, 2>*>(stored + column);
+      const int i = column / 2 + 2 * kRow;
+      o[i] = blend(pair[0], o[i]);
+      o[i + 1] = blend(pair[1], o[i + 1]);
     }
   }
 

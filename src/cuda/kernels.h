@@ -2,22 +2,34 @@
 #pragma once
 
 #include "core/work.h"
+#include "cuda/plan_memory.h"
 #include "cuda/runtime.h"
-#include "plan/cost_model.h"
 
 namespace trunkline::cuda {
 
+/// The main kernel, for one family of GPUs.
+struct AttendKernel {
+  const char* name;
+  /// Once per device and shape, before `attend`.
+  plan::CostModel (*prepare)(const Shape& shape, const Hardware& hardware);
+  void (*attend)(const Job& job, const Hardware& hardware, cudaStream_t stream);
+};
+
+namespace sm80 {
+extern const AttendKernel kKernel;
+}
+
 namespace sm90 {
+extern const AttendKernel kKernel;
+}
 
-/// Once per device and shape, before `attend`.
-void prepare(const Shape& shape);
-plan::CostModel cost_model(const Shape& shape, const Hardware& hardware);
-void attend(const Job& job, cudaStream_t stream);
+/// Once per device, before `launch_planner`.
+void prepare_planner(const Hardware& hardware);
+void launch_planner(const plan::BatchArrays& batch, const plan::Settings& settings,
+                    const PlanMemory& memory, const Hardware& hardware, cudaStream_t stream);
 
-}  // namespace sm90
-
-/// Writes the rows that `attend`, just before it on the stream, left as several states or none.
-void launch_merge(const Job& job, cudaStream_t stream);
+/// Writes the rows that `attend`, just before it on the stream, left unwritten.
+void launch_merge(const Job& job, const Hardware& hardware, cudaStream_t stream);
 void launch_merge(const MergeProblem& problem, cudaStream_t stream);
 void launch_append(const AppendProblem& problem, cudaStream_t stream);
 

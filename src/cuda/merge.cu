@@ -13,15 +13,16 @@ TL_DEVICE void merge(const States& states, const Result& result, int64_t token, 
   using Part = Packet<typename States::Element, kPerLane>;
   WarpPerVector::for_each_packet(dim, [&](int first) {
     const int count = States::kIsAligned ? kPerLane : dim - first;
-    Merge<kBatch> rule(states);
+    Softmax total = states.start();
     float sum[kPerLane] = {};
     for (int64_t base = 0; base < states.count(); base += kBatch) {
+      // An empty state's vector is loaded too, so that no load waits for another.
       Softmax softmaxes[kBatch];
       Part parts[kBatch] = {};
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (base + i < states.count()) softmaxes[i] = states.softmax(base + i);
-        if (softmaxes[i].empty()) continue;
+        if (base + i >= states.count()) continue;
+        softmaxes[i] = states.softmax(base + i);
         const auto* from = states.vector(base + i) + first;
         parts[i] =
             States::kIsAligned ? *reinterpret_cast<const Part*>(from) : Part::load(from, count);
@@ -29,18 +30,20 @@ TL_DEVICE void merge(const States& states, const Result& result, int64_t token, 
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         if (softmaxes[i].empty()) continue;
-        const float weight = rule.add(softmaxes[i]);
+        const Blend blend = total.add(softmaxes[i], states.unit());
 #pragma unroll
-        for (int j = 0; j < kPerLane; ++j) sum[j] += weight * parts[i][j];
+        for (int j = 0; j < kPerLane; ++j) sum[j] = blend(sum[j], parts[i][j]);
       }
     }
 #pragma unroll
-    for (float& value : sum) value *= rule.normalizer();
+    for (float& value : sum) value *= total.normalizer();
     with_element(result.dtype, [&](auto element) {
       using T = decltype(element);
       Packet<T, kPerLane>::round(sum).store(result.out.at<T>(token, head) + first, count);
     });
-    if (first == 0 && result.lse.data != nullptr) *result.lse.at<float>(token, head) = rule.lse();
+    if (first == 0 && result.lse.data != nullptr) {
+      *result.lse.at<float>(token, head) = total.lse(states.unit());
+    }
   });
 }
 
@@ -48,14 +51,24 @@ template <int kBatch>
 __global__ void __launch_bounds__(WarpPerVector::kThreads)
     merge_stored(const __grid_constant__ Job job) {
   const Shape& shape = job.problem.shape;
-  const auto index = static_cast<uint32_t>(WarpPerVector::index());
-  const auto row_index = static_cast<int32_t>(index / shape.q_heads);
-  const auto head = static_cast<int32_t>(index % shape.q_heads);
-  const Row row = job.work.rows[lesser(row_index, job.work.row_count - 1)];
-  // Even a warp with nothing to do waits: what follows on the stream waits only for this kernel.
-  ptx::wait_for_prior_kernel();
-  if (row_index >= job.work.row_count || row.is_direct()) return;
-  merge<kBatch>(StoredStates{job, row, head}, job.problem.result, row.token, head, shape.v_dim);
+  const uint32_t heads = shape.q_heads;
+  const uint32_t vectors = job.needs_no_merge() ? 0 : job.problem.tokens * heads;
+  auto index = static_cast<uint32_t>(WarpPerVector::index());
+  // The plan is older than the kernel ahead, so it can be read while that runs. Even a warp with
+  // nothing to do then waits: what follows on the stream waits only for this kernel.
+  Row row = job.row_for_merge(static_cast<int32_t>(index / heads));
+  follow_prior_kernel();
+  if (index == 0 && job.q_is_short()) job.work.tally->short_q = job.problem.tokens;
+
+  while (index < vectors) {
+    const auto head = static_cast<int32_t>(index % heads);
+    index += ptx::block_count() * WarpPerVector::kWarps;
+    const Row next = job.row_for_merge(static_cast<int32_t>(index / heads));
+    if (!row.is_direct()) {
+      merge<kBatch>(StoredStates{job, row, head}, job.problem.result, row.token, head, shape.v_dim);
+    }
+    row = next;
+  }
 }
 
 template <class T>
@@ -69,14 +82,16 @@ __global__ void __launch_bounds__(WarpPerVector::kThreads)
 
 }  // namespace
 
-void launch_merge(const Job& job, cudaStream_t stream) {
-  // Many rows of few states need many warps per SM; few rows of many need many loads per warp.
-  const bool many_states = job.work.state_count > int64_t{8} * job.work.merged_rows;
-  const int64_t vectors = int64_t{job.work.row_count} * job.problem.shape.q_heads;
-  launch(many_states ? merge_stored<16> : merge_stored<4>,
-         {.blocks = WarpPerVector::blocks(vectors),
+void launch_merge(const Job& job, const Hardware& hardware, cudaStream_t stream) {
+  const int64_t blocks =
+      WarpPerVector::blocks(int64_t{job.problem.tokens} * job.problem.shape.q_heads);
+  // Many vectors need many warps per SM. Few are cut into many states, and need many loads per
+  // warp.
+  const bool has_few_vectors = blocks <= 2 * int64_t{hardware.sms};
+  launch(has_few_vectors ? merge_stored<16> : merge_stored<4>,
+         {.blocks = lesser(blocks, int64_t{8} * hardware.sms),
           .threads = WarpPerVector::kThreads,
-          .starts_early = true},
+          .starts_early = hardware.starts_early},
          stream, job);
 }
 

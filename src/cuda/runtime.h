@@ -11,15 +11,14 @@ namespace trunkline::cuda {
 /// Throws std::runtime_error, saying what was being done.
 void check(cudaError_t status, const char* doing);
 
-/// Throws unless this build can run on the device.
-void require_supported(int device);
-
+/// A GPU, as far as a plan may use it.
 struct Hardware {
+  int capability;
   int sms;
+  int shared_bytes;  ///< the most for one block
   double peak_bytes_per_ns;
+  bool starts_early;  ///< see `Launch`
 };
-
-Hardware hardware_of(int device);
 
 /// Makes a device current, and the caller's current again afterwards.
 class OnDevice {
@@ -55,6 +54,12 @@ struct Launch {
   /// The kernel may start before the one ahead of it ends, and calls `wait_for_prior_kernel`.
   bool starts_early = false;
 };
+
+template <class Params>
+void allow_shared_bytes(void (*kernel)(Params), int bytes) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "loading a kernel");
+}
 
 template <class Params>
 void launch(void (*kernel)(Params), const Launch& shape, cudaStream_t stream,

@@ -22,7 +22,7 @@ using Block = StreamMemory::Block;
 /// Our own pool, since the default one gives its memory back at every synchronisation.
 struct Pool {
   cudaMemPool_t memory = nullptr;
-  cudaStream_t cleanup = nullptr;
+  cudaStream_t aside = nullptr;  ///< for what must not wait on a caller's stream, or be captured
 };
 
 /// Never destroyed, since a plan in a static variable would outlive it.
@@ -42,13 +42,14 @@ const Pool& pool_of(int device) {
   const std::scoped_lock lock(Registry::get().pools_mutex);
   Pool& pool = Registry::get().pools[device];
   if (pool.memory == nullptr) {
+    const OutsideCapture outside;
     cudaMemPoolProps properties{};
     properties.allocType = cudaMemAllocationTypePinned;
     properties.location.type = cudaMemLocationTypeDevice;
     properties.location.id = device;
-    check(cudaStreamCreateWithFlags(&pool.cleanup, cudaStreamNonBlocking), "creating a stream");
+    check(cudaStreamCreateWithFlags(&pool.aside, cudaStreamNonBlocking), "creating a stream");
     check(cudaMemPoolCreate(&pool.memory, &properties), "creating a memory pool");
-    uint64_t kept_bytes = uint64_t{256} << 20;
+    uint64_t kept_bytes = uint64_t{512} << 20;
     check(cudaMemPoolSetAttribute(pool.memory, cudaMemPoolAttrReleaseThreshold, &kept_bytes),
           "creating a memory pool");
   }
@@ -71,9 +72,9 @@ void free_retired() {
   for (const Block& block : blocks) {
     if (block.last_use == nullptr) continue;
     const OnDevice current(block.device);
-    cudaStream_t cleanup = pool_of(block.device).cleanup;
-    cudaStreamWaitEvent(cleanup, block.last_use, 0);
-    if (block.memory != nullptr) cudaFreeAsync(block.memory, cleanup);
+    cudaStream_t aside = pool_of(block.device).aside;
+    cudaStreamWaitEvent(aside, block.last_use, 0);
+    if (block.memory != nullptr) cudaFreeAsync(block.memory, aside);
     cudaEventDestroy(block.last_use);
   }
 }
@@ -94,25 +95,45 @@ void share_with_graph(const std::shared_ptr<Block>& block, cudaStream_t capturin
 
 }  // namespace
 
-StreamMemory::StreamMemory(int device, size_t bytes, cudaStream_t stream)
-    : block_(new Block{device}, retire), bytes_(bytes) {
+StreamMemory::StreamMemory(int device, size_t bytes, Lifetime lifetime, cudaStream_t stream)
+    : device_(device), first_stream_(stream) {
   free_retired();
+  const Pool& pool = pool_of(device);
+  const auto allocate_on = [&](cudaStream_t on) {
+    check(cudaMallocFromPoolAsync(&data_, bytes, pool.memory, on), "allocating a plan's memory");
+  };
+  if (lifetime == Lifetime::one_call) {
+    allocate_on(stream);
+    return;
+  }
+
+  const bool capturing = is_capturing(stream);
+  const OutsideCapture outside;
+  block_.reset(new Block{device}, retire);
   check(cudaEventCreateWithFlags(&block_->last_use, cudaEventDisableTiming), "creating an event");
-  check(cudaMallocFromPoolAsync(&block_->memory, bytes, pool_of(device).memory, stream),
-        "allocating a plan's workspace");
-  release(stream);
+  cudaStream_t on = capturing ? pool.aside : stream;
+  allocate_on(on);
+  block_->memory = data_;
+  if (capturing) check(cudaMemsetAsync(data_, 0, bytes, on), "clearing a plan's memory");
+  release(on);
 }
 
 StreamMemory::~StreamMemory() {
-  block_.reset();
   try {
-    free_retired();
+    if (block_) {
+      block_.reset();
+      free_retired();
+    } else {
+      const OnDevice current(device_);
+      cudaFreeAsync(data_, first_stream_);
+    }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
     // The runtime has shut down, and has taken the memory with it.
   }
 }
 
 void StreamMemory::acquire(cudaStream_t stream) {
+  if (!block_) return;
   if (!is_capturing(stream)) {
     check(cudaStreamWaitEvent(stream, block_->last_use, 0), "waiting for the plan");
     return;
@@ -124,10 +145,8 @@ void StreamMemory::acquire(cudaStream_t stream) {
 }
 
 void StreamMemory::release(cudaStream_t stream) {
-  if (is_capturing(stream)) return;
+  if (!block_ || is_capturing(stream)) return;
   check(cudaEventRecord(block_->last_use, stream), "recording an event");
 }
-
-std::byte* StreamMemory::data() const { return static_cast<std::byte*>(block_->memory); }
 
 }  // namespace trunkline::cuda

@@ -6,6 +6,8 @@
 #include <cstddef>
 #include <memory>
 
+#include "cuda/lifetime.h"
+
 namespace trunkline::cuda {
 
 /// Used from one stream at a time, though not always the same one. It is freed, with no one
@@ -13,7 +15,9 @@ namespace trunkline::cuda {
 /// current.
 class StreamMemory {
  public:
-  StreamMemory(int device, size_t bytes, cudaStream_t stream);
+  /// If `stream` is capturing, memory for many calls starts as zeros, since it can be used before
+  /// the graph has filled it.
+  StreamMemory(int device, size_t bytes, Lifetime lifetime, cudaStream_t stream);
   StreamMemory(const StreamMemory&) = delete;
   StreamMemory& operator=(const StreamMemory&) = delete;
   ~StreamMemory();
@@ -22,15 +26,16 @@ class StreamMemory {
   void acquire(cudaStream_t stream);
   void release(cudaStream_t stream);
 
-  std::byte* data() const;
-  size_t bytes() const { return bytes_; }
+  std::byte* data() const { return static_cast<std::byte*>(data_); }
   bool is_in_a_graph() const { return in_a_graph_; }
 
   struct Block;
 
  private:
-  std::shared_ptr<Block> block_;
-  size_t bytes_;
+  int device_;
+  cudaStream_t first_stream_;
+  void* data_ = nullptr;
+  std::shared_ptr<Block> block_;  // null for one call
   bool in_a_graph_ = false;
 };
 

@@ -1,6 +1,6 @@
-// Lists the cells of the spans: a cell is a chunk of the tokens of one column.
+// Lists the cells of the spans: a cell is a slice of the tokens of one column.
 //
-// Most spans are one chunk. One with several row tiles is cut into chunks that cost a share each,
+// Most spans are one slice. One with several row tiles is cut into slices that cost a share each,
 // ordered with the row tile innermost. Neighbouring workers then read the same tokens at the same
 // time, and all but one of them hit the cache.
 #pragma once
@@ -10,14 +10,15 @@
 
 namespace trunkline::plan::detail {
 
-/// Where the chunks of a span begin.
-class Chunks {
+/// Where the slices of a span begin.
+class Slices {
  public:
-  TL_INLINE Chunks(const Span& span, Cost share_cost, int32_t forced_splits)
+  TL_INLINE Slices(const Span& span, Cost share_cost, int32_t forced_splits)
       : span_(span), cost_(span.column_cost) {
     const int64_t length = count_tiles(span.tokens, span.tile_tokens) * kOneTile;
     int64_t wanted = 1;
     step_ = length;
+    if (!span.may_cut) return;
     if (forced_splits > 0) {
       wanted = forced_splits;
       step_ = greater(length / wanted, kOneTile);
@@ -34,20 +35,22 @@ class Chunks {
 
   TL_INLINE int32_t count() const { return count_; }
 
-  TL_INLINE Range tokens(int32_t chunk) const { return {begin(chunk), begin(chunk + 1)}; }
+  TL_INLINE Range tokens(int32_t slice) const { return {begin(slice), begin(slice + 1)}; }
 
-  TL_INLINE Cost cost(int32_t chunk) const {
-    return chunk + 1 < count_ ? cost_ : span_.column_cost - cost_ * chunk;
+  TL_INLINE Cost cost(int32_t slice) const {
+    if (span_.chunking != Chunking::none) {
+      return span_.column_cost / span_.tokens.size() * tokens(slice).size();
+    }
+    return slice + 1 < count_ ? cost_ : span_.column_cost - cost_ * slice;
   }
 
  private:
   static constexpr int64_t kOneTile = 256;  // fixed point, so that rounding never adds up
 
-  TL_INLINE int32_t begin(int32_t chunk) const {
-    if (chunk == 0) return span_.tokens.begin;
-    if (chunk == count_) return span_.tokens.end;
-    return tile_origin(span_.tokens) +
-           static_cast<int32_t>(chunk * step_ / kOneTile) * span_.tile_tokens;
+  TL_INLINE int32_t begin(int32_t slice) const {
+    if (slice == 0) return span_.tokens.begin;
+    if (slice == count_) return span_.tokens.end;
+    return span_.cut_after(static_cast<int32_t>(slice * step_ / kOneTile), span_.tokens);
   }
 
   const Span& span_;
@@ -58,8 +61,8 @@ class Chunks {
 
 struct Cell {
   int32_t span;
-  int32_t chunk;
-  Range tokens;
+  int32_t slice;
+  Range tokens;  ///< may be empty, where both ends have moved to one edge of a chunk
   Range heads;
   Range rows;
   Cost cost;
@@ -78,12 +81,12 @@ TL_INLINE void clip_to_mask(Cell& cell, const Row* rows, int32_t group) {
 }
 
 struct Cells {
-  Cell* each;
+  Cell* each;  ///< null if there is no room for them
   int32_t count;
 };
 
 /// The spans in the order of the axis: shared ones first, the widest foremost. So the compute-bound
-/// work falls to the first workers while the others stream, and the chunks of the widest span
+/// work falls to the first workers while the others stream, and the slices of the widest span
 /// start where shares do. The low half of an entry is the span's index.
 template <class Executor>
 TL_PORTABLE const int64_t* order_spans(Executor& exec, const Forest& forest, const Spans& spans) {
@@ -94,37 +97,54 @@ TL_PORTABLE const int64_t* order_spans(Executor& exec, const Forest& forest, con
   return keys;
 }
 
+/// Decides whether a span may be cut, and how its items store their states.
+TL_INLINE void decide_cuts(Span& span, const Spans& spans, const Forest& forest,
+                           const Settings& settings, const Thrift& thrift) {
+  // One cut sends all of a span's rows through the merge, and many small cells balance without.
+  const bool needs_cuts = spans.shares > 1 && span.columns(settings.shape) <= 4 * spans.shares;
+  span.may_cut =
+      span.row_tiles() <= thrift.max_cut_row_tiles && (needs_cuts || settings.forced_splits > 0);
+  if (!settings.batch_invariant) return;
+
+  // States merge in order of position, so only those at the start of a row can be merged early.
+  const Node& node = forest.nodes[span.node];
+  const bool starts_rows = node.above == kNoNode && (node.children == 0 || span.tokens.begin == 0);
+  if (starts_rows && span.column_cost <= spans.share_cost / 8) span.may_cut = false;
+  span.chunking = starts_rows && !span.may_cut ? Chunking::folded : Chunking::listed;
+}
+
 template <class Executor>
 TL_PORTABLE Cells make_cells(Executor& exec, const Forest& forest, const Spans& spans,
-                             const Row* rows, const Shape& shape, int32_t forced_splits) {
+                             const Row* rows, const Settings& settings, const Thrift& thrift) {
+  const Shape& shape = settings.shape;
   const int64_t* order = order_spans(exec, forest, spans);
   const int64_t* first = exec.scan(spans.count, [&](int32_t place) {
     Span& span = spans[static_cast<int32_t>(order[place])];
-    span.chunks = Chunks(span, spans.share_cost, forced_splits).count();
-    return int64_t{span.chunks} * span.columns(shape);
+    decide_cuts(span, spans, forest, settings, thrift);
+    span.slices = Slices(span, spans.share_cost, settings.forced_splits).count();
+    return int64_t{span.slices} * span.columns(shape);
   });
+  if (first[spans.count] > settings.limits.cells) return {};
+
   Cell* cells = exec.template allocate<Cell>(first[spans.count]);
-  exec.for_each_team(spans.count, [&](int32_t place, const auto& team) {
-    const auto i = static_cast<int32_t>(order[place]);
-    Span& span = spans[i];
-    const Range own{static_cast<int32_t>(first[place]), static_cast<int32_t>(first[place + 1])};
-    team.once([&] { span.cells = own; });
-    const Chunks chunks(span, spans.share_cost, forced_splits);
+  exec.expand(first, spans.count, [&](int32_t place, int32_t i) {
+    const auto span_index = static_cast<int32_t>(order[place]);
+    const Span& span = spans[span_index];
+    const Slices slices(span, spans.share_cost, settings.forced_splits);
+    const auto index = static_cast<int32_t>(i - first[place]);
     const int32_t row_tiles = span.row_tiles();
     const int32_t columns = span.columns(shape);
-    team.for_each(own.size(), [&](int32_t index) {
-      const int32_t chunk = index / columns;
-      const int32_t head = index % columns / row_tiles * span.block_heads;
-      const int32_t row = span.rows.begin + index % row_tiles * span.tile_rows;
-      Cell cell{.span = i,
-                .chunk = chunk,
-                .tokens = chunks.tokens(chunk),
-                .heads = {head, lesser(head + span.block_heads, shape.kv_heads)},
-                .rows = {row, lesser(row + span.tile_rows, span.rows.end)},
-                .cost = greater<Cost>(chunks.cost(chunk), 1)};
-      clip_to_mask(cell, rows, shape.group());
-      cells[own.begin + index] = cell;
-    });
+    const int32_t slice = index / columns;
+    const int32_t head = index % columns / row_tiles * span.block_heads;
+    const int32_t row = span.rows.begin + index % row_tiles * span.tile_rows;
+    Cell cell{.span = span_index,
+              .slice = slice,
+              .tokens = slices.tokens(slice),
+              .heads = {head, lesser(head + span.block_heads, shape.kv_heads)},
+              .rows = {row, lesser(row + span.tile_rows, span.rows.end)},
+              .cost = greater<Cost>(slices.cost(slice), 1)};
+    clip_to_mask(cell, rows, shape.group());
+    cells[i] = cell;
   });
   return {cells, static_cast<int32_t>(first[spans.count])};
 }

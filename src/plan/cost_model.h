@@ -41,6 +41,8 @@ struct CostModel {
   double state_bytes_per_ns;    ///< states pass between workers, which on a CPU is slow
   double item_ns;               ///< to start and finish an item, besides its rows
 
+  TL_INLINE int32_t max_shares() const { return workers == 1 ? 1 : workers * shares_per_worker; }
+
   /// Of one token under one KV head.
   TL_INLINE static double compute_ns(const Loop& loop, const Shape& shape, int32_t rows) {
     return round_up(rows, loop.row_multiple) * 2.0 * (shape.qk_dim + shape.v_dim) /

@@ -1,4 +1,4 @@
-// Step 3: compare neighbours exactly, which defines the forest.
+// Step 4: nest the ranges that neighbours have in common into a forest.
 #pragma once
 
 #include "plan/min_tree.h"
@@ -27,7 +27,6 @@ struct Node {
 /// Node i < size is the one, if any, whose first two children meet after rank i. Node size + i is
 /// the leaf of rank i.
 struct Forest {
-  const int32_t* order = nullptr;      ///< the request at each rank
   const int64_t* first_row = nullptr;  ///< [size + 1]: query tokens before each rank
   Node* nodes = nullptr;
   int32_t size = 0;
@@ -53,81 +52,45 @@ struct Forest {
 
 /// Every request on its own.
 template <class Executor>
-TL_PORTABLE Forest leaves_only(Executor& exec, const Requests& requests, const int32_t* order) {
+TL_PORTABLE Forest leaves_only(Executor& exec, const Requests& requests) {
   const int32_t size = requests.count;
-  const Forest forest{.order = order,
-                      .first_row = exec.scan(
-                          size, [&](int32_t rank) { return requests[order[rank]].queries.size(); }),
-                      .nodes = exec.template allocate<Node>(2 * int64_t{size}),
-                      .size = size};
-  exec.for_each(size, [&](int32_t rank) {
-    forest.nodes[rank] = {};
-    forest.nodes[size + rank] = {
-        .ranks = {rank, rank + 1}, .common = requests[order[rank]].live, .chosen = true};
+  Node* nodes = exec.template allocate<Node>(2 * int64_t{size});
+  const int64_t* first_row = exec.scan(size, [&](int32_t rank) {
+    const Request& request = requests.at_rank(rank);
+    nodes[rank] = {};
+    nodes[size + rank] = {.ranks = {rank, rank + 1}, .common = request.live, .chosen = true};
+    return request.queries.size();
   });
-  return forest;
+  return {first_row, nodes, size};
 }
-
-namespace detail {
-
-/// Two requests share a token only if they hold the same page at the same position and both see it.
-/// Returns the end of the run of such tokens that starts at the first that both see, or 0.
-template <class Team>
-TL_PORTABLE int32_t common_end(const Team& team, const Requests& requests, const Request& a,
-                               const Request& b) {
-  const Range both = a.live.intersect(b.live);
-  if (both.empty()) return 0;
-  const Range columns = a.columns.intersect(b.columns);
-  const int32_t* of_a = requests.pages + (a.table + columns.begin);
-  const int32_t* of_b = requests.pages + (b.table + columns.begin);
-  const int64_t equal =
-      team.find_first(columns.size(), [=](int64_t i) { return of_a[i] != of_b[i]; });
-  if (equal == 0) return 0;
-  const auto end =
-      static_cast<int32_t>(lesser<int64_t>((columns.begin + equal) * requests.page_size, both.end));
-  // A node begins where its last window does. A request whose window is far ahead would take more
-  // from its neighbours' range than it adds.
-  const int32_t lag = both.begin - lesser(a.live.begin, b.live.begin);
-  return lag > end - both.begin ? 0 : end;
-}
-
-}  // namespace detail
 
 /// Adds a node for each longest run of neighbours that have a range in common.
 template <class Executor>
-TL_PORTABLE void find_common_ranges(Executor& exec, const Requests& requests,
-                                    const Forest& forest) {
+TL_PORTABLE void find_common_ranges(Executor& exec, const Requests& requests, const Forest& forest,
+                                    const Settings& settings) {
   const int32_t size = forest.size;
-  const auto at_rank = [&](int32_t rank) -> const Request& { return requests[forest.order[rank]]; };
+  const auto before = exec.mark();
+  const MinTree ends(exec, size + 1, [&](int32_t gap) { return requests.common_ends[gap]; });
+  // Without a window, every range begins at 0.
+  const bool has_window = settings.mask.left != Mask::kUnbounded;
+  const MinTree begins(exec, has_window ? size : 0,
+                       [&](int32_t rank) { return -forest.nodes[size + rank].common.begin; });
 
-  // Gap g lies between ranks g - 1 and g; the two outermost have nothing in common.
-  auto* ends = exec.template allocate<int32_t>(int64_t{size} + 1);
   auto* node_of_gap = exec.template allocate<int32_t>(int64_t{size} + 1);
-  exec.for_each_team(size + 1, [&](int32_t gap, const auto& team) {
-    const bool inner = gap > 0 && gap < size;
-    const int32_t end =
-        inner ? detail::common_end(team, requests, at_rank(gap - 1), at_rank(gap)) : 0;
-    team.once([&] {
-      ends[gap] = end;
-      node_of_gap[gap] = kNoNode;
-    });
-  });
-
-  const MinTree by_end(exec, size + 1, [&](int32_t gap) { return ends[gap]; });
-  const MinTree by_begin(exec, size, [&](int32_t rank) { return -at_rank(rank).live.begin; });
-  exec.for_each(size, [&](int32_t gap) {
+  exec.for_each(size + 1, [&](int32_t gap) {
     const int32_t end = ends[gap];
+    node_of_gap[gap] = kNoNode;
     if (end == 0) return;
-    const int32_t first = by_end.first_below<-1>(gap - 1, end + 1);
-    if (ends[first] == end) return;  // an earlier gap stands for this node
+    const int32_t first = ends.first_below<-1>(gap - 1, end);
+    const int32_t first_gap = ends.first_below<1>(first + 1, end + 1);
+    Node& node = forest.nodes[first_gap - 1];
+    node_of_gap[gap] = first_gap - 1;
+    exec.add(node.children, gap == first_gap ? 2 : 1);
+    if (gap != first_gap) return;
 
-    Node node{.ranks = {first, gap}, .children = 1};
-    for (; ends[node.ranks.end] == end; ++node.children) {
-      node_of_gap[node.ranks.end] = gap - 1;
-      node.ranks.end = by_end.first_below<1>(node.ranks.end + 1, end + 1);
-    }
-    node.common = {-by_begin.minimum(node.ranks), end};
-    forest.nodes[gap - 1] = node;
+    node.ranks = {first, ends.first_below<1>(gap + 1, end)};
+    const Range common{has_window ? -begins.minimum(node.ranks) : 0, end};
+    node.common = settings.batch_invariant ? whole_chunks_in(common) : common;
   });
 
   exec.for_each(forest.node_count(), [&](int32_t i) {
@@ -136,6 +99,7 @@ TL_PORTABLE void find_common_ranges(Executor& exec, const Requests& requests,
     const bool left_is_closer = ends[ranks.begin] > ends[ranks.end];
     forest.nodes[i].parent = node_of_gap[left_is_closer ? ranks.begin : ranks.end];
   });
+  exec.rewind(before);
 }
 
 }  // namespace trunkline::plan

@@ -21,6 +21,8 @@ class MinTree {
     }
   }
 
+  TL_INLINE int32_t operator[](int32_t i) const { return nodes_[leaves_ + i]; }
+
   /// From `start` on, in steps of kStep (1 or -1), the first index whose value is below `bound`.
   /// There must be one.
   template <int kStep>

@@ -5,7 +5,8 @@
 //
 // It is a quicksort on all groups at once. In each round, every request finds by bisection where it
 // parts from its group's pivot. Those that part at the same place, to the same page, are a subtree,
-// and form a group in the next round. A round reads O(log pages) entries of a row.
+// and form a group in the next round. A round reads O(log pages) entries of a row. They have not
+// been checked yet, but are only compared.
 #pragma once
 
 #include "plan/requests.h"
@@ -33,13 +34,14 @@ struct OrderKey {
 };
 
 /// Where two requests part, or 0 if they have nothing in common.
-TL_INLINE int32_t estimate_parting(const Requests& requests, const Request& a, const Request& b) {
+TL_INLINE int32_t estimate_parting(const BatchArrays& batch, const Request& a, const Request& b,
+                                   int32_t page_size) {
   const auto differ = [&](int32_t column) {
-    return requests.page(a, column) != requests.page(b, column);
+    return a.given_page(batch, column) != b.given_page(batch, column);
   };
   const Range both = a.columns.intersect(b.columns);
   if (both.empty() || differ(both.begin)) return 0;
-  const int64_t position = int64_t{first_where(both, differ)} * requests.page_size;
+  const int64_t position = int64_t{first_where(both, differ)} * page_size;
   return static_cast<int32_t>(lesser<int64_t>(position, lesser(a.live.end, b.live.end)));
 }
 
@@ -51,60 +53,64 @@ TL_INLINE int32_t landmark(Range columns) {
   return round_up(columns.begin, step);
 }
 
-TL_INLINE OrderKey order_key(const Requests& requests, int32_t group, int32_t index,
-                             int32_t pivot) {
+TL_INLINE OrderKey order_key(const BatchArrays& batch, const Requests& requests, int32_t group,
+                             int32_t index, int32_t pivot, int32_t page_size) {
   if (index == pivot) return {group, kMaxLength + 1, -1 - index, index};
   const Request& request = requests[index];
-  const int32_t parts_at = estimate_parting(requests, request, requests[pivot]);
+  const int32_t parts_at = estimate_parting(batch, request, requests[pivot], page_size);
   if (parts_at >= request.live.end) return {group, parts_at, -1 - index, index};
-  const int32_t column = parts_at == 0 ? landmark(request.columns) : parts_at / requests.page_size;
-  return {group, parts_at, requests.page(request, column), index};
+  const int32_t column = parts_at == 0 ? landmark(request.columns) : parts_at / page_size;
+  return {group, parts_at, static_cast<int32_t>(request.given_page(batch, column)), index};
 }
 
 }  // namespace detail
 
-/// Returns the request at each rank.
 template <class Executor>
-TL_PORTABLE int32_t* given_order(Executor& exec, const Requests& requests) {
-  auto* order = exec.template allocate<int32_t>(requests.count);
-  exec.for_each(requests.count, [&](int32_t rank) { order[rank] = rank; });
-  return order;
+TL_PORTABLE void order_as_given(Executor& exec, const Requests& requests) {
+  exec.for_each(requests.count, [&](int32_t rank) { requests.order[rank] = rank; });
 }
 
 template <class Executor>
-TL_PORTABLE int32_t* sharing_order(Executor& exec, const Requests& requests) {
+TL_PORTABLE void order_for_sharing(Executor& exec, const BatchArrays& batch,
+                                   const Requests& requests, int32_t page_size) {
   // A pivot is likely to lie in its group's largest subtree, so even a very deep forest needs only
   // O(log requests) rounds. The cap bounds the time on any table.
   constexpr int kMaxRounds = 48;
   const int32_t count = requests.count;
-  int32_t* order = given_order(exec, requests);
   auto* keys = exec.template allocate<detail::OrderKey>(count);
-  auto* groups_before = exec.template allocate<int64_t>(int64_t{count} + 1);
-  auto* group_begin = exec.template allocate<int32_t>(int64_t{count} + 1);
+  auto* pivots = exec.template allocate<int32_t>(count);
   exec.for_each(count, [&](int32_t rank) { keys[rank] = {0, 0, 0, rank}; });
 
   const auto starts_group = [&](int32_t rank) {
-    return rank == 0 || rank == count || !keys[rank].same_subtree(keys[rank - 1]);
+    return rank == 0 || !keys[rank].same_subtree(keys[rank - 1]);
   };
   // Two requests are adjacent in either order, so only a group of three needs another round.
   const auto third_in_group = [&](int32_t rank) {
     return rank >= 2 && keys[rank].same_subtree(keys[rank - 2]);
   };
+  const auto before_rounds = exec.mark();
   for (int round = 0; round < kMaxRounds && exec.find_first(count, third_in_group) < count;
        ++round) {
-    exec.scan(groups_before, count, starts_group);
-    exec.for_each(count + 1, [&](int32_t rank) {
-      if (starts_group(rank)) group_begin[groups_before[rank]] = rank;
+    const int64_t* groups_before = exec.scan(count, starts_group);
+    const auto group_of = [&](int32_t rank) {
+      return static_cast<int32_t>(groups_before[rank + 1] - 1);
+    };
+    exec.for_each(count, [&](int32_t rank) {
+      if (!starts_group(rank)) return;
+      const int32_t group = group_of(rank);
+      const int32_t end =
+          first_where({rank, count}, [&](int32_t i) { return group_of(i) > group; });
+      pivots[group] = keys[(rank + end) / 2].request;
     });
     exec.for_each(count, [&](int32_t rank) {
-      const auto group = static_cast<int32_t>(groups_before[rank + 1] - 1);
-      const int32_t pivot = order[(group_begin[group] + group_begin[group + 1]) / 2];
-      keys[rank] = detail::order_key(requests, group, order[rank], pivot);
+      const int32_t group = group_of(rank);
+      keys[rank] =
+          detail::order_key(batch, requests, group, keys[rank].request, pivots[group], page_size);
     });
     exec.sort(keys, count);
-    exec.for_each(count, [&](int32_t rank) { order[rank] = keys[rank].request; });
+    exec.rewind(before_rounds);
   }
-  return order;
+  exec.for_each(count, [&](int32_t rank) { requests.order[rank] = keys[rank].request; });
 }
 
 }  // namespace trunkline::plan

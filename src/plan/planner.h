@@ -1,4 +1,7 @@
 // From a block table to work items. docs/how-it-works.md walks through the steps.
+//
+// They fall into three stages, since a GPU reads the table with many blocks and does the rest with
+// one: `survey`, `read_row` for each rank, and `arrange`.
 #pragma once
 
 #include "plan/choose.h"
@@ -7,51 +10,79 @@
 #include "plan/requests.h"
 #include "plan/schedule.h"
 #include "plan/spans.h"
+#include "plan/table.h"
 
 namespace trunkline::plan {
 
-struct Settings {
-  Shape shape;
-  Mask mask;
-  CostModel model;
-  bool share = true;
-  int32_t forced_splits = 0;
-};
-
-/// Its arrays belong to the executor that made it. With a fault, nothing else is set.
+/// Its arrays belong to the executor that made it.
 struct Planned {
   Requests requests;
   Forest forest;
   Work work;
-  int64_t shared_nodes = 0;
-  int64_t declined_nodes = 0;
+  Choices choices;
 };
 
 template <class Executor>
-TL_PORTABLE Planned make_plan(Executor& exec, const BatchArrays& batch, const Settings& settings) {
-  Planned planned;
-  const Requests& requests = planned.requests =
-      read_requests(exec, batch, settings.shape, settings.mask);
-  if (requests.fault.kind != Fault::Kind::none) return planned;
-
-  Forest& forest = planned.forest;
+TL_PORTABLE Requests survey(Executor& exec, const BatchArrays& batch, const Settings& settings) {
+  const Requests requests = read_requests(exec, batch, settings);
   if (settings.share) {
-    forest = leaves_only(exec, requests, sharing_order(exec, requests));
-    find_common_ranges(exec, requests, forest);
-    choose_shared_nodes(exec, forest, settings.shape, settings.model);
-    planned.shared_nodes =
-        exec.sum(forest.size, [&](int32_t i) { return forest.nodes[i].chosen ? 1 : 0; });
-    planned.declined_nodes = exec.sum(forest.size, [&](int32_t i) {
-      return forest.nodes[i].chosen || forest.nodes[i].common.empty() ? 0 : 1;
-    });
+    order_for_sharing(exec, batch, requests, settings.shape.page_size);
+  } else {
+    order_as_given(exec, requests);
   }
-  // With nothing to share, the schedule and the bits are those of sharing turned off.
-  if (planned.shared_nodes == 0) forest = leaves_only(exec, requests, given_order(exec, requests));
+  return requests;
+}
 
-  const Spans spans = make_spans(exec, forest, settings.shape, settings.model);
-  planned.work = schedule(exec, requests, forest, spans, settings.shape, settings.mask,
-                          settings.forced_splits);
-  return planned;
+template <class Executor>
+TL_PORTABLE Planned arrange(Executor& exec, const Requests& requests, const Settings& settings) {
+  Planned planned{.requests = requests, .forest = {}, .work = {}, .choices = {}};
+  const auto has_common_range = [&](int32_t gap) { return requests.common_ends[gap] > 0; };
+  bool shares = exec.find_first(requests.count, has_common_range) < requests.count;
+
+  const auto start = exec.mark();
+  for (int step = 0;; exec.rewind(start)) {
+    const Thrift thrift = Thrift::at_step(step);
+    // With nothing to share, the schedule and the bits are those of sharing turned off.
+    if (!shares) order_as_given(exec, requests);
+    planned.forest = leaves_only(exec, requests);
+    if (shares) {
+      find_common_ranges(exec, requests, planned.forest, settings);
+      planned.choices = choose_shared_nodes(exec, planned.forest, settings, thrift);
+      shares = planned.choices.shared > 0;
+      if (!shares) continue;
+    }
+    const Spans spans = make_spans(exec, planned.forest, settings);
+    planned.work = schedule(exec, requests, planned.forest, spans, settings, thrift);
+    if (planned.work.tally != nullptr) return planned;
+    ++step;
+  }
+}
+
+/// A bound on what a stage holds from `allocate` at any time, with arrays aligned to 16 bytes.
+inline size_t scratch_bytes(int64_t requests, const Settings& settings) {
+  // A request brings two nodes, four spans, and entries in the lists that order and number them.
+  constexpr size_t kPerRequest = 2 * sizeof(Node) + 4 * sizeof(Span) + 24 * sizeof(int64_t);
+  constexpr size_t kPerPiece = sizeof(detail::Cell) + sizeof(detail::Piece) + 3 * sizeof(int64_t);
+  const int64_t pieces = settings.limits.cells + settings.model.max_shares();
+  return requests * kPerRequest + pieces * kPerPiece +
+         settings.limits.query_tokens * sizeof(int64_t) + 1024;
+}
+
+/// The first two stages, on the host.
+template <class Executor>
+Requests read_batch(Executor& exec, const BatchArrays& batch, const Settings& settings) {
+  Requests requests = survey(exec, batch, settings);
+  for (int32_t rank = 0; rank < requests.count; ++rank) {
+    read_row(exec, batch, requests, rank, settings);
+  }
+  set_aside_bad_rows(exec, batch, requests);
+  return requests;
+}
+
+/// All three.
+template <class Executor>
+Planned make_plan(Executor& exec, const BatchArrays& batch, const Settings& settings) {
+  return arrange(exec, read_batch(exec, batch, settings), settings);
 }
 
 }  // namespace trunkline::plan

@@ -101,12 +101,13 @@ PlanStats count(const Planned& planned, const Settings& settings) {
     stats.kv_bytes_saved += bytes * (node.ranks.size() - 1);
   }
   stats.requests = forest.size;
-  stats.query_tokens = planned.work.row_count;
-  stats.shared_nodes = planned.shared_nodes;
-  stats.declined_nodes = planned.declined_nodes;
-  stats.work_items = planned.work.item_count;
-  stats.workers = std::min(planned.work.shares, settings.model.workers);
-  stats.workspace_bytes = static_cast<int64_t>(Workspace::bytes(settings.shape, planned.work));
+  const Tally& tally = *planned.work.tally;
+  stats.query_tokens = tally.rows;
+  stats.shared_nodes = planned.choices.shared;
+  stats.declined_nodes = planned.choices.declined;
+  stats.work_items = tally.items;
+  stats.workers = std::min(tally.shares, settings.model.workers);
+  stats.workspace_bytes = static_cast<int64_t>(Workspace::bytes(settings.shape, tally.states));
   return stats;
 }
 
@@ -121,6 +122,7 @@ std::string describe(const Planned& planned, const PlanStats& stats) {
   if (stats.declined_nodes > 0) {
     text << "; " << counted(stats.declined_nodes, "common range") << " too short to share";
   }
+  if (planned.requests.fault.exists()) text << "\nThe batch has a bad value, which check() names";
   return text.str() + ForestDrawing(planned.forest).draw();
 }
 

@@ -1,152 +1,144 @@
-// Step 1: read the batch. Only the table entries that some query sees are checked and kept.
+// Step 1: read the lengths and offsets, which tell the table entries that some query sees.
 #pragma once
 
-#include <type_traits>
-
-#include "core/mask.h"
-#include "core/problem.h"
+#include "plan/fault.h"
+#include "plan/kept.h"
+#include "plan/settings.h"
 
 namespace trunkline::plan {
 
-/// Keeps packed row indices, and the number of work items, within 32 bits.
-constexpr int64_t kMaxQueryHeads = int64_t{1} << 26;  // query tokens x q_heads
-
 struct BatchArrays {
-  IndexArray block_table;
+  IndexArray block_table;  ///< for CSR both strides are the vector's, so a row starts anywhere
   IndexArray seq_lens;
   IndexArray cu_seqlens_q;  ///< read only if `has_query_offsets`
+  IndexArray page_indptr;   ///< read only if `is_csr`
   bool has_query_offsets = false;
+  bool is_csr = false;
   int32_t size = 0;
-  int64_t table_width = 0;
+  int32_t table_width = 0;  ///< for CSR, all its entries
+
+  TL_INLINE int64_t table_entries() const { return int64_t{table_width} * (is_csr ? 1 : size); }
+
+  bool is_on_host() const {
+    return !(block_table.is_on_gpu || seq_lens.is_on_gpu || cu_seqlens_q.is_on_gpu ||
+             page_indptr.is_on_gpu);
+  }
 };
 
-/// The first bad value of a batch.
-struct Fault {
-  enum class Kind : std::uint8_t { none, query_offset, too_many_queries, length, page };
-  Kind kind = Kind::none;
-  int32_t row = 0;
-  int32_t column = 0;
-};
-
+/// A faulty request sees nothing, so that its bad values lead nowhere.
 struct Request {
+  static constexpr int32_t kNoColumn = -1;
+
   Range queries;  ///< its tokens in q
-  int32_t length;
-  Range live;     ///< the positions that any of its queries sees
-  Range columns;  ///< the table entries that hold those
-  int64_t table;  ///< column c is `Requests::pages[table + c]`
+  int32_t length = 0;
+  Range live{};           ///< the positions that any of its queries sees
+  Range columns{};        ///< the table entries that hold those
+  int32_t given_row = 0;  ///< of the caller's table
+  int32_t bad_column = kNoColumn;
+  bool is_faulty = false;
+  int64_t table = 0;  ///< column c is `Requests::pages[table + c]`
 
   TL_INLINE int32_t position(int32_t query) const { return length - queries.size() + query; }
+  TL_INLINE int64_t given_page(const BatchArrays& batch, int32_t column) const {
+    return batch.block_table.at(given_row, column);
+  }
 };
 
 struct Requests {
   Request* each = nullptr;
   int32_t count = 0;
-  int32_t* pages = nullptr;
+  bool is_valid = false;  ///< if not, the fault is the whole batch's, and `count` is 0
+  Fault fault{};          ///< the first
   int64_t page_count = 0;
-  int32_t page_size = 1;
-  Fault fault;
+
+  // The later steps fill these.
+  int32_t* order = nullptr;  ///< the request at each rank
+  int32_t* pages = nullptr;
+  /// [count + 1]. Gap g lies between ranks g - 1 and g; the two outermost have nothing in common.
+  int32_t* common_ends = nullptr;
 
   TL_INLINE const Request& operator[](int32_t i) const { return each[i]; }
-  TL_INLINE int32_t page(const Request& request, int64_t column) const {
-    return pages[request.table + column];
-  }
+  TL_INLINE const Request& at_rank(int32_t rank) const { return each[order[rank]]; }
 };
+
+template <class Executor>
+TL_PORTABLE Fault check_query_offsets(Executor& exec, const BatchArrays& batch,
+                                      int64_t max_tokens) {
+  if (!batch.has_query_offsets) return {};
+  const IndexArray& offsets = batch.cu_seqlens_q;
+  const int32_t bad = exec.find_first(batch.size + 1, [&](int32_t i) {
+    return i == 0 ? offsets.at(0) != 0 : offsets.at(i) < offsets.at(i - 1);
+  });
+  if (bad <= batch.size) {
+    return {.kind = Fault::Kind::query_offset, .row = bad, .value = offsets.at(bad)};
+  }
+  const int64_t tokens = offsets.at(batch.size);
+  if (tokens <= max_tokens) return {};
+  return {.kind = Fault::Kind::too_many_queries, .value = tokens, .context = max_tokens};
+}
 
 namespace detail {
 
-template <class Executor>
-TL_PORTABLE Fault check_counts(Executor& exec, const BatchArrays& batch, const Shape& shape) {
-  int64_t query_tokens = batch.size;
-  if (batch.has_query_offsets) {
-    const IndexArray& offsets = batch.cu_seqlens_q;
-    const int32_t bad = exec.find_first(batch.size + 1, [&](int32_t i) {
-      return i == 0 ? offsets.at(0) != 0 : offsets.at(i) < offsets.at(i - 1);
-    });
-    if (bad <= batch.size) return {Fault::Kind::query_offset, bad};
-    query_tokens = offsets.at(batch.size);
+/// Whether request `i` lies inside the table.
+TL_INLINE Fault check_extent(const BatchArrays& batch, int32_t i, int32_t page_size) {
+  int64_t columns = batch.table_width;
+  if (batch.is_csr) {
+    const int64_t begin = batch.page_indptr.at(i);
+    const int64_t end = batch.page_indptr.at(i + 1);
+    if (begin < 0 || begin > columns) return {Fault::Kind::page_offset, true, i, 0, begin, columns};
+    if (end < begin || end > columns) {
+      return {Fault::Kind::page_offset, true, i + 1, 0, end, columns};
+    }
+    columns = end - begin;
   }
-  if (query_tokens > kMaxQueryHeads / shape.q_heads) return {Fault::Kind::too_many_queries};
-
-  const int64_t columns = lesser<int64_t>(batch.table_width, kMaxLength);
-  const int64_t longest = lesser<int64_t>(columns * shape.page_size, kMaxLength);
-  const int32_t bad = exec.find_first(batch.size, [&](int32_t i) {
-    return batch.seq_lens.at(i) < 0 || batch.seq_lens.at(i) > longest;
-  });
-  return bad < batch.size ? Fault{Fault::Kind::length, bad} : Fault{};
+  const int64_t length = batch.seq_lens.at(i);
+  if (length >= 0 && length <= lesser<int64_t>(columns * page_size, kMaxLength)) return {};
+  return {Fault::Kind::length, batch.is_csr, i, 0, length, columns};
 }
 
-TL_INLINE Request read_request(const BatchArrays& batch, int32_t i, const Mask& mask,
-                               int32_t page_size) {
-  Request request{.queries = {i, i + 1},
-                  .length = static_cast<int32_t>(batch.seq_lens.at(i)),
-                  .live = {},
-                  .columns = {},
-                  .table = 0};
+TL_INLINE Request read_request(const BatchArrays& batch, int32_t i, const Settings& settings) {
+  const int32_t page_size = settings.shape.page_size;
+  Request request{.queries = {i, i + 1}, .is_faulty = check_extent(batch, i, page_size).exists()};
   if (batch.has_query_offsets) {
     request.queries = {static_cast<int32_t>(batch.cu_seqlens_q.at(i)),
                        static_cast<int32_t>(batch.cu_seqlens_q.at(i + 1))};
   }
+  if (request.is_faulty) return request;
+  request.length = static_cast<int32_t>(batch.seq_lens.at(i));
+  request.given_row = batch.is_csr ? static_cast<int32_t>(batch.page_indptr.at(i)) : i;
   if (request.queries.empty() || request.length == 0) return request;
-  request.live = {mask.visible(request.position(0), request.length).begin, request.length};
+  request.live = {settings.mask.visible(request.position(0), request.length).begin, request.length};
   request.columns = {request.live.begin / page_size, (request.length - 1) / page_size + 1};
   return request;
-}
-
-/// Copies `count` page ids, and returns the index of the first that is no page, or `count`.
-template <class Index, class Team>
-TL_PORTABLE int32_t copy_pages(const Team& team, int32_t* to, const Index* from, int64_t stride,
-                               int32_t count, int32_t pages) {
-  using Unsigned = std::make_unsigned_t<Index>;
-  const auto copy = [&](int64_t step) {
-    team.for_each(count, [=](int64_t i) { to[i] = static_cast<int32_t>(from[i * step]); });
-    return team.find_first(count, [=](int64_t i) {
-      return static_cast<Unsigned>(from[i * step]) >= static_cast<Unsigned>(pages);
-    });
-  };
-  return stride == 1 ? copy(1) : copy(stride);  // a constant step lets the compiler vectorise
 }
 
 }  // namespace detail
 
 template <class Executor>
-TL_PORTABLE Requests read_requests(Executor& exec, const BatchArrays& batch, const Shape& shape,
-                                   const Mask& mask) {
-  Requests requests{.count = batch.size,
-                    .page_size = shape.page_size,
-                    .fault = detail::check_counts(exec, batch, shape)};
-  if (requests.fault.kind != Fault::Kind::none) return requests;
+TL_PORTABLE Requests read_requests(Executor& exec, const BatchArrays& batch,
+                                   const Settings& settings) {
+  Requests requests{.fault = check_query_offsets(exec, batch, settings.limits.query_tokens)};
+  if (requests.fault.exists()) return requests;
 
-  Request* each = requests.each = exec.template allocate<Request>(batch.size);
-  exec.for_each(batch.size, [&](int32_t i) {
-    each[i] = detail::read_request(batch, i, mask, shape.page_size);
+  Request* each = exec.keep(&Kept::requests, batch.size);
+  const int64_t* offsets = exec.scan(batch.size, [&](int32_t i) {
+    const Request request = each[i] = detail::read_request(batch, i, settings);
+    return request.columns.size();
   });
-  const int64_t* offsets = exec.scan(batch.size, [&](int32_t i) { return each[i].columns.size(); });
-  requests.page_count = offsets[batch.size];
-  requests.pages = exec.template allocate<int32_t>(requests.page_count);
+  const int32_t bad = exec.find_first(batch.size, [&](int32_t i) { return each[i].is_faulty; });
+  if (bad < batch.size) requests.fault = detail::check_extent(batch, bad, settings.shape.page_size);
+  // Only where CSR offsets fall can rows overlap, and so outgrow the table.
+  if (offsets[batch.size] > batch.table_entries()) return requests;
 
-  auto* good_end = exec.template allocate<int32_t>(batch.size);
-  exec.for_each_team(batch.size, [&](int32_t i, const auto& team) {
-    const IndexArray& table = batch.block_table;
-    const Range columns = each[i].columns;
-    const auto copy = [&](const auto* entries) {
-      const int64_t first = i * table.row_stride + columns.begin * table.column_stride;
-      return detail::copy_pages(team, requests.pages + offsets[i], entries + first,
-                                table.column_stride, columns.size(), shape.pages);
-    };
-    int32_t good = 0;
-    if (!columns.empty()) {
-      good = table.is_int64 ? copy(static_cast<const int64_t*>(table.data))
-                            : copy(static_cast<const int32_t*>(table.data));
-    }
-    team.once([&] {
-      each[i].table = offsets[i] - columns.begin;
-      good_end[i] = columns.begin + good;
-    });
-  });
-  const int32_t bad =
-      exec.find_first(batch.size, [&](int32_t i) { return good_end[i] < each[i].columns.end; });
-  if (bad < batch.size) requests.fault = {Fault::Kind::page, bad, good_end[bad]};
-  return requests;
+  exec.for_each(batch.size, [&](int32_t i) { each[i].table = offsets[i] - each[i].columns.begin; });
+  return {.each = each,
+          .count = batch.size,
+          .is_valid = true,
+          .fault = requests.fault,
+          .page_count = offsets[batch.size],
+          .order = exec.keep(&Kept::order, batch.size),
+          .pages = exec.keep(&Kept::pages, offsets[batch.size]),
+          .common_ends = exec.keep(&Kept::common_ends, int64_t{batch.size} + 1)};
 }
 
 }  // namespace trunkline::plan

@@ -1,10 +1,9 @@
-// Step 5: turn the chosen nodes into spans, and price them.
+// Step 6: turn the chosen nodes into spans, and price them.
 //
 // A span is the range that one node reads, for all its rows and heads. It is a grid of columns,
 // head blocks by row tiles, each of which one of the back end's loops can take.
 #pragma once
 
-#include "plan/cost_model.h"
 #include "plan/forest.h"
 
 namespace trunkline::plan {
@@ -27,9 +26,10 @@ struct Span {
   Cost column_cost = 0;  ///< of a whole column as one item
 
   // Set by cells.h and schedule.h.
-  Range cells{};
-  int32_t chunks = 1;
-  int32_t states_per_chunk = 0;
+  bool may_cut = false;
+  Chunking chunking = Chunking::none;
+  int32_t slices = 1;
+  int32_t states_per_slice = 0;
   int32_t first_state = 0;  ///< among the states of each of its rows
 
   TL_INLINE int32_t row_tiles() const { return ceil_div(rows.size(), tile_rows); }
@@ -37,7 +37,14 @@ struct Span {
     return ceil_div(shape.kv_heads, block_heads);
   }
   TL_INLINE int32_t columns(const Shape& shape) const { return row_tiles() * head_blocks(shape); }
-  TL_INLINE int32_t states() const { return chunks * states_per_chunk; }
+  TL_INLINE int32_t states() const { return slices * states_per_slice; }
+
+  /// The place for a cut `tiles` tiles into `part`.
+  TL_INLINE int32_t cut_after(int32_t tiles, Range part) const {
+    const int32_t position = lesser(tile_origin(part) + tiles * tile_tokens, part.end);
+    return clamped(chunking == Chunking::none ? position : nearest_chunk_edge(position), part.begin,
+                   part.end);
+  }
 };
 
 struct Spans {
@@ -100,16 +107,19 @@ TL_PORTABLE double streaming_bytes_per_ns(Executor& exec, const Spans& spans, co
 
 /// Prices the spans as they are laid out, and decides how many shares they are worth.
 template <class Executor>
-TL_PORTABLE void price(Executor& exec, Spans& spans, const Shape& shape, const CostModel& model) {
+TL_PORTABLE void price(Executor& exec, Spans& spans, const Settings& settings) {
+  const Shape& shape = settings.shape;
+  const CostModel& model = settings.model;
   const double bytes_per_ns = streaming_bytes_per_ns(exec, spans, shape, model);
   const Cost total = exec.sum(spans.count, [&](int32_t i) {
     Span& span = spans[i];
-    span.column_cost = span.fixed_cost + to_cost(greater(column_compute_ns(span, shape, model),
-                                                         column_bytes(span, shape) / bytes_per_ns));
+    const int32_t starts = settings.batch_invariant ? chunks_touched(span.tokens) : 1;
+    const double loop_ns =
+        greater(column_compute_ns(span, shape, model), column_bytes(span, shape) / bytes_per_ns);
+    span.column_cost = span.fixed_cost * starts + to_cost(loop_ns);
     return span.column_cost * span.columns(shape);
   });
-  const int64_t most = model.workers == 1 ? 1 : int64_t{model.workers} * model.shares_per_worker;
-  int64_t shares = clamped<int64_t>(total / to_cost(model.min_share_ns), 1, most);
+  int64_t shares = clamped<int64_t>(total / to_cost(model.min_share_ns), 1, model.max_shares());
   if (shares > model.workers) shares -= shares % model.workers;
   spans.shares = static_cast<int32_t>(shares);
   spans.tapers = shares > model.workers;
@@ -119,8 +129,9 @@ TL_PORTABLE void price(Executor& exec, Spans& spans, const Shape& shape, const C
 }  // namespace detail
 
 template <class Executor>
-TL_PORTABLE Spans make_spans(Executor& exec, const Forest& forest, const Shape& shape,
-                             const CostModel& model) {
+TL_PORTABLE Spans make_spans(Executor& exec, const Forest& forest, const Settings& settings) {
+  const Shape& shape = settings.shape;
+  const CostModel& model = settings.model;
   const auto reads = [&](int32_t node, int side) {
     return forest.nodes[node].chosen && !forest.own_tokens(forest.nodes[node], side).empty();
   };
@@ -139,20 +150,23 @@ TL_PORTABLE Spans make_spans(Executor& exec, const Forest& forest, const Shape& 
       span = {.node = node,
               .tokens = forest.own_tokens(forest.nodes[node], side),
               .rows = {rows.begin * shape.group(), rows.end * shape.group()}};
-      detail::lay_out(span, span.rows.size() <= model.narrow.max_rows, shape, model);
+      // The two loops round differently, and which one a row meets would depend on its batch.
+      const bool narrow = !settings.batch_invariant && span.rows.size() <= model.narrow.max_rows;
+      detail::lay_out(span, narrow, shape, model);
     }
   });
 
-  detail::price(exec, spans, shape, model);
-  const int64_t widened = exec.sum(spans.count, [&](int32_t i) {
+  const auto widen = [&](int32_t i) {
     if (!spans[i].narrow || spans[i].column_cost / spans.share_cost <= model.max_narrow_cuts) {
       return 0;
     }
     detail::lay_out(spans[i], false, shape, model);
     return 1;
-  });
-  if (widened > 0) detail::price(exec, spans, shape, model);
-  return spans;
+  };
+  for (bool is_first = true;; is_first = false) {
+    detail::price(exec, spans, settings);
+    if (!is_first || exec.sum(spans.count, widen) == 0) return spans;
+  }
 }
 
 }  // namespace trunkline::plan

@@ -42,8 +42,11 @@ template <class T, int kTokens>
 class KvTile {
  public:
   Range tokens;
-  /// Each token's K and V, under the item's first head. Entries past the last token repeat it, so
-  /// that a loop can overrun into memory that is safe to read.
+  /// The position of entry 0. With chunks it may lie before `tokens`, so that a token's place among
+  /// the operands of an instruction does not depend on where its item begins.
+  int32_t origin = 0;
+  /// Each token's K and V, under the item's first head. Entries outside `tokens` repeat the
+  /// nearest, so that a loop can overrun into memory that is safe to read.
   const T* k[kTokens];
   const T* v[kTokens];
 
@@ -69,15 +72,25 @@ class KvTile {
   }
 
  private:
-  void start_at(int32_t begin) { tokens = {begin, lesser(begin + kTokens, item_->tokens.end)}; }
+  void start_at(int32_t begin) {
+    const Range rest = first_part({begin, item_->tokens.end}, item_->chunking);
+    int32_t end = begin + kTokens;
+    origin = begin;
+    if (item_->chunking != Chunking::none) {
+      end -= (begin - chunk_at(begin).tokens.begin) % kTokens;
+      origin &= -plan::kTileAlignment;
+    }
+    tokens = {begin, lesser(end, rest.end)};
+  }
 
   void find_rows() {
     const PagedArray k_cache = job_.problem.k;
     const PagedArray v_cache = job_.problem.v;
     const int32_t page_size = job_.problem.shape.page_size;
     const int32_t* page = job_.work.pages + (item_->table + tokens.begin / page_size);
-    const int count = tokens.size();
-    int i = 0;
+    const int first = tokens.begin - origin;
+    const int count = tokens.end - origin;
+    int i = first;
     for (int32_t offset = tokens.begin % page_size; i < count; offset = 0, ++page) {
       const int run = lesser(page_size - offset, count - i);
       const T* first_k = k_cache.at<const T>(*page, offset, item_->heads.begin);
@@ -90,6 +103,10 @@ class KvTile {
     for (; i < kTokens; ++i) {
       k[i] = k[count - 1];
       v[i] = v[count - 1];
+    }
+    for (i = 0; i < first; ++i) {
+      k[i] = k[first];
+      v[i] = v[first];
     }
   }
 
@@ -155,8 +172,11 @@ class ItemRows {
     }
   }
 
-  /// Stores a row's state, or its output if it has no other state. `o` is laid out like `to` above.
-  void finish(const QueryRow& row, int head, Softmax softmax, const Floats* o, int stride) const {
+  /// Stores a row's state for `part` of the item, or its output if it has no other state. `o` is
+  /// laid out like `to` above.
+  void finish(const QueryRow& row, int head, Range part, Softmax softmax, const Floats* o,
+              int stride) const {
+    if (item_.chunking != Chunking::none && row.visible.intersect(part).empty()) return;
     const Shape& shape = job_.problem.shape;
     Floats vector[kMaxDim / kLanes];
     for (int chunk = 0; chunk < count_chunks(shape.v_dim); ++chunk) {
@@ -170,10 +190,16 @@ class ItemRows {
                    softmax.normalizer(), [&] { return softmax.lse(job_.problem.unit); });
       return;
     }
-    const int64_t state = Workspace::index(shape, *row.token, item_.state, q_head(row, head));
-    job_.workspace.store(state, item_.spare_states, softmax);
-    transform(values, job_.workspace.vector(shape, state), shape.v_dim,
-              [](Floats x, Floats) { return x; });
+    const int64_t state = Workspace::index(
+        shape, *row.token, item_.state_of(*row.token, part.begin), q_head(row, head));
+    float* stored = job_.workspace.vector(shape, state);
+    if (!is_folded_in(part, row.visible, item_.chunking)) {
+      job_.workspace.store(state, item_.spare_states, softmax);
+      transform(values, stored, shape.v_dim, [](Floats x, Floats) { return x; });
+    } else if (!softmax.empty()) {
+      const Blend blend = job_.workspace.softmaxes[state].add(softmax, job_.problem.unit);
+      transform(values, stored, shape.v_dim, [&](Floats x, Floats sum) { return blend(sum, x); });
+    }
   }
 
  private:

@@ -14,19 +14,19 @@ TL_INLINE void merge(const States& states, const Result& result, int64_t token, 
     const int dims = lesser(dim - first, kMaxDim);
     alignas(Floats) float vector[kMaxDim];
     for (int i = 0; i < dims; i += kLanes) store(vector + i, Floats{});
-    Merge<> rule(states);
+    Softmax total = states.start();
     for (int64_t i = 0; i < states.count(); ++i) {
       if (states.softmax(i).empty()) continue;
-      const float weight = rule.add(states.softmax(i));
+      const Blend blend = total.add(states.softmax(i), states.unit());
       const auto* part = states.vector(i) + first;
       uintptr_t ahead = reinterpret_cast<uintptr_t>(part) + kPrefetchDistance;
       transform(part, vector, dims, [&](Floats x, Floats sum) TL_LAMBDA {
         prefetch<CacheLevel::l1>(std::exchange(ahead, ahead + kLanes * sizeof *part));
-        return sum + x * weight;
+        return blend(sum, x);
       });
     }
-    write_result(result, token, head, first, vector, dims, rule.normalizer(),
-                 [&] { return rule.lse(); });
+    write_result(result, token, head, first, vector, dims, total.normalizer(),
+                 [&] { return total.lse(states.unit()); });
   }
 }
 
@@ -34,7 +34,7 @@ inline void merge_stored(const Job& job, Range vectors) {
   const Shape& shape = job.problem.shape;
   for (int32_t index = vectors.begin / shape.q_heads; index * shape.q_heads < vectors.end;
        ++index) {
-    const Row& row = job.work.rows[index];
+    const Row row = job.row_for_merge(index);
     if (row.is_direct()) continue;
     const int32_t first = index * shape.q_heads;
     const Range heads =

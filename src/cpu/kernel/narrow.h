@@ -57,7 +57,7 @@ class NarrowLoop {
       // NOLINTNEXTLINE(bugprone-branch-clone): alike only where a short sweep is a whole tile
       short_sweeps ? accumulate<kShortSweep>(tile, keys) : accumulate<kNarrowTokens>(tile, keys);
     }
-    finish(rows);
+    finish(rows, item->tokens);
   }
 
  private:
@@ -229,14 +229,15 @@ class NarrowLoop {
     if (dim % kChunkDims != 0) add(dim / kChunkDims, Constant<1>{}, dim % kChunkDims);
   }
 
-  void finish(const ItemRows<Math>& rows) const {
+  void finish(const ItemRows<Math>& rows, Range tokens) const {
     for (int row = 0; row < rows.count(); ++row) {
       const QueryRow query = rows.locate(row);
       const int lane = row % kRows * kTokens;
       for (int head = 0; head < heads_; ++head) {
         const int unit = head * blocks_ + row / kRows;
         const LaneSoftmax& softmax = units_[unit].softmax;
-        rows.finish(query, head, {softmax.max[lane], sum_across<kTokens>(softmax.sum)[lane]},
+        rows.finish(query, head, tokens,
+                    {softmax.max[lane], sum_across<kTokens>(softmax.sum)[lane]},
                     o_ + unit * value_chunks_ * kOutputChunk + row % kRows * 2, kOutputChunk);
       }
     }

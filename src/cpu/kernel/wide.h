@@ -31,31 +31,24 @@ class WideLoop {
     const ItemRows<Math> rows(job, *item);
     const int row_vectors = ceil_div(rows.count(), kLanes);
     const Range unmasked = rows.unmasked();
-    start(rows, row_vectors);
+    for_each_block<kPanelVectors>(row_vectors, [&](int first, int vectors) {
+      for (int i = 0; i < vectors; ++i) start_rows(rows, first + i, queries(first) + i, vectors);
+    });
 
-    for (Tile tile(job, item, end); tile.belongs_to(item);) {
-      const int32_t position = tile.tokens.begin;
-      const int tokens = round_up(tile.tokens.size(), kUnroll * Math::kPack);
-      const bool masked = !unmasked.covers({position, position + tokens});
-      take_keys(tile, tokens);
-      take_values(tile, tokens);
-      tile.advance();
-      start_fetching(tile, rows.count() * tokens);
+    Tile tile(job, item, end);
+    while (tile.belongs_to(item)) {
+      const Range part = first_part({tile.tokens.begin, item->tokens.end}, item->chunking);
+      clear(rows.count(), row_vectors);
+      do {
+        attend(tile, rows.count(), unmasked);
+      } while (tile.belongs_to(item) && tile.tokens.begin < part.end);
 
-      for_each_block<kPanelVectors>(row_vectors, [&]<int kVectors>(int first, Constant<kVectors>) {
-        Floats decay[kVectors];
-        score<kVectors>(first, tokens);
-        if (masked) apply_mask(first, kVectors, position, tokens);
-        absorb<kVectors>(first, tokens, decay);
-        accumulate(first * kLanes, lesser(rows.count() - first * kLanes, kVectors * kLanes), tokens,
-                   reinterpret_cast<const float*>(decay));
-      });
-    }
-
-    for (int row = 0; row < rows.count(); ++row) {
-      const LaneSoftmax& softmax = softmax_[row / kLanes];
-      rows.finish(rows.locate(row), 0, {softmax.max[row % kLanes], softmax.sum[row % kLanes]},
-                  o_ + 2 * row, kOutputStride);
+      for (int row = 0; row < rows.count(); ++row) {
+        const LaneSoftmax& softmax = softmax_[row / kLanes];
+        rows.finish(rows.locate(row), 0, part,
+                    {softmax.max[row % kLanes], softmax.sum[row % kLanes]}, o_ + 2 * row,
+                    kOutputStride);
+      }
     }
   }
 
@@ -78,12 +71,31 @@ class WideLoop {
   static constexpr int kValueStride = 2 * kWideTokens / Math::kPack + 4;
   static constexpr int kOutputStride = 2 * kWideRows + 4;
 
-  void start(const ItemRows<Math>& rows, int row_vectors) {
-    for_each_block<kPanelVectors>(row_vectors, [&](int first, int vectors) {
-      for (int i = 0; i < vectors; ++i) start_rows(rows, first + i, queries(first) + i, vectors);
+  /// Takes in one tile, and moves `tile` on to the next.
+  TL_INLINE void attend(Tile& tile, int rows, Range unmasked) {
+    const int32_t position = tile.origin;
+    const int tokens = round_up(tile.tokens.end - position, kUnroll * Math::kPack);
+    const bool masked = !unmasked.covers({position, position + tokens});
+    take_keys(tile, tokens);
+    take_values(tile, tokens);
+    tile.advance();
+    start_fetching(tile, rows * tokens);
+
+    const int row_vectors = ceil_div(rows, kLanes);
+    for_each_block<kPanelVectors>(row_vectors, [&]<int kVectors>(int first, Constant<kVectors>) {
+      Floats decay[kVectors];
+      score<kVectors>(first, tokens);
+      if (masked) apply_mask(first, kVectors, position, tokens);
+      absorb<kVectors>(first, tokens, decay);
+      accumulate(first * kLanes, lesser(rows - first * kLanes, kVectors * kLanes), tokens,
+                 reinterpret_cast<const float*>(decay));
     });
+  }
+
+  void clear(int rows, int row_vectors) {
+    for (int vector = 0; vector < row_vectors; ++vector) softmax_[vector] = {};
     for (int chunk = 0; chunk < value_chunks_; ++chunk) {
-      std::memset(o_ + chunk * kOutputStride, 0, 2 * rows.count() * sizeof(Floats));
+      std::memset(o_ + chunk * kOutputStride, 0, 2 * rows * sizeof(Floats));
     }
   }
 
@@ -102,7 +114,6 @@ class WideLoop {
       TL_UNROLL for (int lane = 0; lane < kLanes; ++lane) q[(i * kLanes + lane) * stride] =
           block[lane];
     }
-    softmax_[vector] = {};
   }
 
   /// K is read where it lies if its elements are operands already.
@@ -133,8 +144,9 @@ class WideLoop {
   void start_fetching(const Tile& next, int scores) {
     ahead_.clear();
     if (next.exists()) {
-      ahead_.add(next.k, next.tokens.size(), problem_.k, 1, problem_.shape.qk_dim);
-      ahead_.add(next.v, next.tokens.size(), problem_.v, 1, problem_.shape.v_dim);
+      const int first = next.tokens.begin - next.origin;
+      ahead_.add(next.k + first, next.tokens.size(), problem_.k, 1, problem_.shape.qk_dim);
+      ahead_.add(next.v + first, next.tokens.size(), problem_.v, 1, problem_.shape.v_dim);
     }
     const int dots = scores * (key_vectors_ + value_chunks_ * kKeyVectors<Math>);
     prefetcher_ = ahead_.spread_over(dots / (kAccumulators * kStepsPerFetch) * 7 / 8 + 1);

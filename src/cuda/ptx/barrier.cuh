@@ -17,9 +17,7 @@ TL_DEVICE void init(Barrier& barrier, uint32_t arrivals) {
 }
 
 /// Releases this thread's earlier accesses to whoever waits for the phase.
-TL_DEVICE void arrive(Barrier& barrier, uint32_t count = 1) {
-  ::cuda::ptx::mbarrier_arrive(&barrier.word, count);
-}
+TL_DEVICE void arrive(Barrier& barrier) { ::cuda::ptx::mbarrier_arrive(&barrier.word); }
 
 /// One arrival, which also makes the phase wait for `bytes` more from tensor copies.
 TL_DEVICE void arrive_expecting(Barrier& barrier, uint32_t bytes) {
@@ -29,8 +27,13 @@ TL_DEVICE void arrive_expecting(Barrier& barrier, uint32_t bytes) {
 
 /// Returns once the current phase's parity differs from `parity`. So on a fresh barrier, 1 passes.
 TL_DEVICE void wait(Barrier& barrier, uint32_t parity) {
+#if __CUDA_ARCH__ >= 900
   while (!::cuda::ptx::mbarrier_try_wait_parity(&barrier.word, parity)) {
   }
+#else
+  // This test never suspends, so without a pause it would take issue slots from working warps.
+  while (!::cuda::ptx::mbarrier_test_wait_parity(&barrier.word, parity)) __nanosleep(20);
+#endif
 }
 
 /// TMA and wgmma reach shared memory through the async proxy. They see plain stores, cp.async and

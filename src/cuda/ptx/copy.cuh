@@ -18,7 +18,7 @@ TL_DEVICE void copy_16_bytes(void* shared, const void* global, bool read) {
 /// Holds the barrier's current phase open until this thread's earlier `copy_16_bytes` have landed.
 /// It does not count as one of the phase's arrivals.
 TL_DEVICE void hold_for_copies(Barrier& barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier))
+  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(&barrier))
                : "memory");
 }
 

@@ -9,12 +9,20 @@
 #include "core/portable.h"
 
 #define TL_DEVICE __device__ __forceinline__
+#define TL_OUTLINED __device__ __noinline__
 
 namespace trunkline::ptx {
 
 TL_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 TL_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 TL_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
+TL_DEVICE int block_threads() { return static_cast<int>(blockDim.x); }
+
+/// Fails the launch, and with it the context. Only for what no input can cause.
+TL_DEVICE void trap() { __trap(); }
+
+TL_DEVICE void atomic_add(int32_t& total, int32_t value) { atomicAdd(&total, value); }
+TL_DEVICE void atomic_max(int32_t& largest, int32_t value) { atomicMax(&largest, value); }
 
 /// Aligned to 1024 bytes, provided that the kernel has no static shared memory.
 TL_DEVICE void* dynamic_shared() {
@@ -53,10 +61,20 @@ TL_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
+// Before Hopper no kernel starts early, and these two have nothing to do.
+
 /// Lets the next kernel on the stream start early, if it was launched to allow that.
-TL_DEVICE void launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
+TL_DEVICE void launch_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
 
 /// In a kernel that started early, waits until the one before is complete and its writes visible.
-TL_DEVICE void wait_for_prior_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+TL_DEVICE void wait_for_prior_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 
 }  // namespace trunkline::ptx

@@ -1,28 +1,29 @@
 // A matrix of 16-bit values in shared memory, laid out as TMA writes it and wgmma reads it.
+// cp.async and ldmatrix follow suit.
 #pragma once
 
 #include "cuda/ptx/thread.cuh"
 
-namespace trunkline::cuda::sm90 {
+namespace trunkline::cuda {
 
 constexpr int kPanelColumns = 64;  // 128 bytes, the widest swizzle
-constexpr int kChunkColumns = 8;   // 16 bytes, the unit that the swizzle moves
+constexpr int kPacketColumns = 8;  // 16 bytes, the unit that the swizzle moves
 
-/// Panels of 64 columns, one after another. Within a panel, a row's eight chunks are permuted by
-/// XOR with the row's index, so that reading a column of chunks meets no bank conflict.
+/// Panels of 64 columns, one after another. Within a panel, a row's eight packets are permuted by
+/// XOR with the row's index, so that reading a column of packets meets no bank conflict.
 template <int kRows, int kColumns>
 struct alignas(1024) Tile {
   static constexpr int kPanels = kColumns / kPanelColumns;
   uint16_t panels[kPanels][kRows][kPanelColumns];
 
-  /// The 16 bytes that hold columns 8 `chunk` to 8 `chunk` + 7 of `row`.
-  TL_DEVICE uint16_t* chunk_at(int row, int chunk) {
-    return &panels[chunk / 8][row][((chunk ^ row) & 7) * kChunkColumns];
+  /// The 16 bytes that hold columns 8 `packet` to 8 `packet` + 7 of `row`.
+  TL_DEVICE uint16_t* packet_at(int row, int packet) {
+    return &panels[packet / 8][row][((packet ^ row) & 7) * kPacketColumns];
   }
 
-  /// A lane's place in a block of 16 columns: its row, and which of the two chunks.
+  /// A lane's place in a block of 16 columns: its row, and which of the two packets.
   TL_DEVICE static uint32_t place(uint32_t row, uint32_t half) {
-    return row * kPanelColumns + ((half ^ row) & 7) * kChunkColumns;
+    return row * kPanelColumns + ((half ^ row) & 7) * kPacketColumns;
   }
 
   /// That place in the block from `row`, a multiple of 8, and `column`, a multiple of 16. Spelt so
@@ -51,9 +52,9 @@ struct alignas(1024) Tile {
         (column / kPanelColumns * kRows + row) * kPanelColumns + column % kPanelColumns;
     // All that varies is in the low word, which keeps the arithmetic in 32 bits.
     const uint32_t low = ((ptx::shared_address(this) & 0x3FFFF) >> 4) + (leading_bytes >> 4 << 16) +
-                         offset / kChunkColumns;
+                         offset / kPacketColumns;
     return low | (kStrideBytes >> 4) << 32 | kSwizzle128 << 62;
   }
 };
 
-}  // namespace trunkline::cuda::sm90
+}  // namespace trunkline::cuda

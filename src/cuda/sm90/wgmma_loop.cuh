@@ -1,18 +1,22 @@
 // The loop for up to 64 rows per warpgroup under one KV head, on wgmma.
 #pragma once
 
+#include "cuda/pipeline/feed.cuh"
 #include "cuda/ptx/wgmma.cuh"
-#include "cuda/sm90/feed.cuh"
+#include "cuda/sm90/boxes.cuh"
 
 namespace trunkline::cuda::sm90 {
 
-template <class T, int kDim>
-class WideLoop {
+template <class T, class Config>
+class WgmmaLoop {
  public:
-  TL_DEVICE WideLoop(Feed<kDim>& feed, Accumulator<T, kDim>& state) : feed_(feed), state_(state) {}
+  TL_DEVICE WgmmaLoop(Feed<Config>& feed, Accumulator<T, Config::kDim>& state, int /*warp*/)
+      : feed_(feed), state_(state) {}
 
   /// One tile's softmax runs while the tensor cores multiply the values of the tile before.
-  TL_DEVICE void run(const Problem& problem) {
+  TL_DEVICE void run(const Params& params) {
+    const Problem& problem = params.job.problem;
+    if (params.only_edges_gathered) boxed_ = feed_.part();
     ptx::fence_async_proxy();  // Q was gathered
     KvSlot tile = feed_.next_tile(kTokens);
     start_scores(tile);
@@ -33,20 +37,25 @@ class WideLoop {
       tile = next;
     }
 
-    feed_.release_task();
+    feed_.finish_with_task();
     start_values(tile);
     finish_values(tile);
   }
 
  private:
-  static constexpr int kTokens = tile_tokens(kDim, false);
+  static constexpr int kDim = Config::kDim;
+  static constexpr int kTokens = Config::tile_tokens(false);
   static constexpr int kStep = 16;  // of the axis that one instruction sums over
   static constexpr int kValueColumns = kDim % 128 == 0 ? 128 : 64;
+
+  TL_DEVICE void fence_if_gathered(const KvSlot& tile) const {
+    if (!boxed_.covers({tile.position, tile.position + kTokens})) ptx::fence_async_proxy();
+  }
 
   /// S = Q K^T
   TL_DEVICE void start_scores(const KvSlot& tile) {
     const auto& k = feed_.wait_for_k(tile);
-    if (tile.gathered) ptx::fence_async_proxy();
+    fence_if_gathered(tile);
     ptx::wgmma_fence();
 #pragma unroll
     for (int dim = 0; dim < kDim; dim += kStep) {
@@ -66,7 +75,7 @@ class WideLoop {
   /// O += P V
   TL_DEVICE void start_values(const KvSlot& tile) {
     const auto& v = feed_.wait_for_v(tile);
-    if (tile.gathered) ptx::fence_async_proxy();
+    fence_if_gathered(tile);
     ptx::pin(state_.o);
     ptx::wgmma_fence();
 #pragma unroll
@@ -93,8 +102,9 @@ class WideLoop {
     feed_.release_v(tile);
   }
 
-  Feed<kDim>& feed_;
+  Feed<Config>& feed_;
   Accumulator<T, kDim>& state_;
+  Range boxed_;  // a tile within it has come wholly by TMA
   float s_[kTokens / 2];
   uint32_t p_[kTokens / 4];
 };

@@ -1,54 +1,67 @@
-// The loop for up to 16 rows under each of up to four KV heads, on mma.sync.
+// The loop in which each warp multiplies its own 16 rows, on mma.sync.
 //
-// Each warp has a head to itself, so warps exchange nothing, and a tile is a quarter as many tokens
-// as a wide one. A short private suffix is then a single tile, where wgmma would pad each of its
-// heads to 64 rows by 128 tokens.
+// In a narrow item each warp also has a KV head to itself, so a tile has that many times fewer
+// tokens. A short private suffix is then a single tile, where a wide item would pad each of its
+// heads to 64 rows by a whole stage.
 #pragma once
 
+#include "cuda/pipeline/feed.cuh"
 #include "cuda/ptx/mma.cuh"
-#include "cuda/sm90/feed.cuh"
 
-namespace trunkline::cuda::sm90 {
+namespace trunkline::cuda {
 
-template <class T, int kDim>
-class NarrowLoop {
+template <class T, class Config, bool kNarrow>
+class MmaLoop {
  public:
-  TL_DEVICE NarrowLoop(Feed<kDim>& feed, Accumulator<T, kDim>& state, int warp)
+  TL_DEVICE MmaLoop(Feed<Config>& feed, Accumulator<T, Config::kDim>& state, int warp)
       : feed_(feed), state_(state), warp_(warp) {}
 
-  TL_DEVICE void run(const Problem& problem) {
+  TL_DEVICE void run(const BlockParams& params) {
+    if (!state_.is_wanted()) return sit_out();
     do {
       const KvSlot tile = feed_.next_tile(kTokens);
       float s[kTokens / 2] = {};
       add_scores(s, feed_.wait_for_k(tile));
-      finish_reading();
+      Config::finish_reading();
       feed_.release_k(tile);
-      if (!feed_.has_tile()) feed_.release_task();
+      if (!feed_.has_tile()) feed_.finish_with_task();
 
       uint32_t p[kTokens / 4];
-      state_.absorb(s, tile.position, problem);
+      state_.absorb(s, tile.position, params.job.problem);
       state_.round_weights(s, p);
       state_.rescale();
       add_values(p, feed_.wait_for_v(tile));
-      finish_reading();
+      Config::finish_reading();
       feed_.release_v(tile);
     } while (feed_.has_tile());
   }
 
  private:
-  using KvTile = typename Feed<kDim>::KvTile;
-  static constexpr int kTokens = tile_tokens(kDim, true);
+  using KvTile = typename Config::KvTile;
+  static constexpr int kDim = Config::kDim;
+  static constexpr int kTokens = Config::tile_tokens(kNarrow);
   static constexpr int kStep = 16;  // each load is of 16 rows by 16 columns
 
-  /// An arrival does not wait for ldmatrix, so without this TMA could overwrite what it is reading.
-  TL_DEVICE static void finish_reading() { ptx::fence_async_proxy(); }
+  /// A warp without rows leaves the shared memory's bandwidth to the others. It still waits for
+  /// each tile, or it could arrive twice in one phase.
+  TL_DEVICE void sit_out() {
+    feed_.finish_with_task();
+    do {
+      const KvSlot tile = feed_.next_tile(kTokens);
+      feed_.wait_for_k(tile);
+      feed_.release_k(tile);
+      feed_.wait_for_v(tile);
+      feed_.release_v(tile);
+    } while (feed_.has_tile());
+  }
+
+  TL_DEVICE int first_kv_row() const { return kNarrow ? warp_ * kTokens : 0; }
 
   /// S += Q K^T
   TL_DEVICE void add_scores(float (&s)[kTokens / 2], const KvTile& keys) const {
     const uint32_t lane = lane_index();
     const uint32_t q_place = KvTile::place(warp_ * kWarpRows + lane % 16, lane / 16);
-    const uint32_t k_place =
-        KvTile::place(warp_ * kTokens + lane / 16 * 8 + lane % 8, lane / 8 % 2);
+    const uint32_t k_place = KvTile::place(first_kv_row() + lane / 16 * 8 + lane % 8, lane / 8 % 2);
 #pragma unroll
     for (int dim = 0; dim < kDim; dim += kStep) {
       uint32_t q[4];
@@ -66,7 +79,7 @@ class NarrowLoop {
   /// O += P V
   TL_DEVICE void add_values(const uint32_t (&p)[kTokens / 4], const KvTile& values) const {
     const uint32_t lane = lane_index();
-    const uint32_t v_place = KvTile::place(warp_ * kTokens + lane % 16, lane / 16);
+    const uint32_t v_place = KvTile::place(first_kv_row() + lane % 16, lane / 16);
 #pragma unroll
     for (int token = 0; token < kTokens; token += kStep) {
 #pragma unroll
@@ -79,9 +92,9 @@ class NarrowLoop {
     }
   }
 
-  Feed<kDim>& feed_;
+  Feed<Config>& feed_;
   Accumulator<T, kDim>& state_;
   int warp_;
 };
 
-}  // namespace trunkline::cuda::sm90
+}  // namespace trunkline::cuda

@@ -1,26 +1,28 @@
-// The warp that hands items to the math warpgroups. It follows the chain of dependent loads from
+// The warp that hands items to the math groups. It follows the chain of dependent loads from
 // item to row to q ahead of time, so that they never wait for global memory.
 #pragma once
 
-#include "cuda/sm90/block.cuh"
-#include "cuda/sm90/gather.cuh"
+#include "cuda/pipeline/block.cuh"
+#include "cuda/pipeline/gather.cuh"
 
-namespace trunkline::cuda::sm90 {
+namespace trunkline::cuda {
 
-template <int kDim>
+template <class Config>
 class TaskLoader {
  public:
-  TL_DEVICE TaskLoader(const Params& params, Shared<kDim>& shared)
+  using Params = typename Config::Params;
+
+  TL_DEVICE TaskLoader(const Params& params, Shared<Config>& shared)
       : params_(params), shared_(shared) {}
 
-  TL_DEVICE void run() {
-    for_each_item<kDim>(params_.job.work, [&](const WorkItem& item, int owner, int first_stage) {
+  TL_DEVICE void run(Range items) {
+    for_each_item<Config>(params_, items, [&](const WorkItem& item, int owner, int first_stage) {
 #pragma unroll 1
-      for (int group = 0; group < kMathGroups; ++group) {
+      for (int group = 0; group < Config::kMathGroups; ++group) {
         if (owner == group || owner == kBothGroups) hand_over(item, group, owner, first_stage);
       }
     });
-    for (int group = 0; group < kMathGroups; ++group) {
+    for (int group = 0; group < Config::kMathGroups; ++group) {
       Task& task = acquire(group);
       if (lane_index() == 0) task.tokens = {};
       publish(group);
@@ -52,15 +54,17 @@ class TaskLoader {
   TL_DEVICE LocatedRow locate(const WorkItem& item, int first_row, int index) const {
     const Problem& problem = params_.job.problem;
     const WarpRows warp = rows_of(item, first_row, index / kWarpRows);
-    if (index % kWarpRows >= warp.rows.size())
+    if (index % kWarpRows >= warp.rows.size()) {
       return {{{0, INT32_MAX}, Destination::none()}, nullptr};
+    }
     const uint32_t packed = warp.rows.begin + index % kWarpRows;
     const uint32_t group = problem.shape.group();
     const Row& row = params_.job.work.rows[packed / group];
     const auto q_head = static_cast<int>(warp.kv_head * group + packed % group);
-    return {{row.visible.intersect(item.tokens),
-             Destination::of(problem.shape, row, item.state, q_head)},
-            problem.q.at<const uint16_t>(row.token, q_head)};
+    const Range visible = row.visible.intersect(item.tokens);
+    return {
+        {visible, Destination::of(problem.shape, row, item.state_of(row, visible.begin), q_head)},
+        problem.q.at<const uint16_t>(row.token, q_head)};
   }
 
   TL_DEVICE void hand_over(const WorkItem& item, int group, int owner, int first_stage) {
@@ -79,14 +83,15 @@ class TaskLoader {
       task.owner = owner;
       task.spare_states = item.spare_states;
       task.narrow = item.narrow;
+      task.chunking = item.chunking;
     }
 #pragma unroll 1
     for (int warp = 0; warp < kGroupWarps; ++warp) {
       const int row = warp * kWarpRows;
-      const RowSource source{row < kWarpSize ? low.q : high.q, problem.q.data, problem.shape.qk_dim,
+      const int count = rows_of(item, first_row, warp).rows.size();
+      const RowSource source{row < kWarpSize ? low.q : high.q, ~0U, problem.shape.qk_dim,
                              params_.q_aligned};
-      gather(shared_.q[group], row, rows_of(item, first_row, warp).rows.size(), source,
-             row % kWarpSize);
+      if (count > 0) gather<kWarpRows>(shared_.q[group], row, count, source, row % kWarpSize);
     }
     ptx::hold_for_copies(shared_.task_full[group]);
     publish(group);
@@ -104,8 +109,8 @@ class TaskLoader {
   }
 
   const Params& params_;
-  Shared<kDim>& shared_;
+  Shared<Config>& shared_;
   uint32_t parities_ = ~0U;  // a bit per group; a fresh task counts as emptied
 };
 
-}  // namespace trunkline::cuda::sm90
+}  // namespace trunkline::cuda

@@ -1,0 +1,62 @@
+// Loads rows from anywhere into a tile: Q, and whatever of K and V does not come by TMA.
+#pragma once
+
+#include "cuda/elements.cuh"
+#include "cuda/pipeline/tile.cuh"
+#include "cuda/ptx/copy.cuh"
+
+namespace trunkline::cuda {
+
+/// The rows that a warp gathers. Each lane brings one.
+struct RowSource {
+  const uint16_t* row;  ///< for a row of zeros, any address in the array
+  uint32_t present;     ///< the lanes whose row is to be read
+  int dim;              ///< columns past it become zeros
+  bool aligned;
+};
+
+/// Fills `count` rows, at most kMaxCount, from `first_row` on with those of the lanes from
+/// `first_lane`. The copies may still be in flight on return.
+///
+/// Eight lanes take a row, so an instruction moves four whole cache lines, and one exchange of
+/// addresses serves all the panels.
+template <int kMaxCount, int kRows, int kColumns>
+TL_DEVICE void gather(Tile<kRows, kColumns>& tile, int first_row, int count,
+                      const RowSource& source, int first_lane) {
+  constexpr int kRowLanes = kPanelColumns / kPacketColumns;
+  using Piece = Packet<uint16_t, kPacketColumns>;
+  const int packet = lane_index() % kRowLanes;
+
+  const auto step = [&](int base, auto copy) {
+    const int row = base + lane_index() / kRowLanes;
+    const uintptr_t address =
+        ptx::shuffle(reinterpret_cast<uintptr_t>(source.row), first_lane + row);
+    if (row >= count) return;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): shuffles move integers
+    const auto* from = reinterpret_cast<const uint16_t*>(address) + packet * kPacketColumns;
+    const int columns = (source.present >> (first_lane + row) & 1) != 0 ? source.dim : 0;
+    uint16_t* to = tile.packet_at(first_row + row, packet);
+#pragma unroll
+    for (int column = 0; column < kColumns; column += kPanelColumns) {
+      copy(to + column * kRows, from + column, column + packet * kPacketColumns < columns);
+    }
+  };
+  constexpr int kStepRows = kWarpSize / kRowLanes;
+  if (source.aligned) {
+#pragma unroll
+    for (int base = 0; base < kMaxCount; base += kStepRows) {
+      step(base, [](uint16_t* to, const uint16_t* from, bool exists) {
+        ptx::copy_16_bytes(to, from, exists);
+      });
+    }
+    return;
+  }
+#pragma unroll 1
+  for (int base = 0; base < kMaxCount; base += kStepRows) {
+    step(base, [](uint16_t* to, const uint16_t* from, bool exists) {
+      *reinterpret_cast<Piece*>(to) = exists ? Piece::load(from, kPacketColumns) : Piece{};
+    });
+  }
+}
+
+}  // namespace trunkline::cuda

@@ -1,0 +1,65 @@
+// What the host does alike for each main kernel.
+#pragma once
+
+#include "cuda/kernels.h"
+#include "cuda/pipeline/block.cuh"
+
+namespace trunkline::cuda {
+
+/// Calls `visit` with a `Config<dim>` for the shape's head dims, padded.
+template <template <int> class Config, class Visit>
+auto with_config(const Shape& shape, Visit visit) {
+  const int dim = greater(shape.qk_dim, shape.v_dim);
+  if (dim <= 64) return visit(Config<64>{});
+  if (dim <= 128) return visit(Config<128>{});
+  return dim <= 192 ? visit(Config<192>{}) : visit(Config<256>{});
+}
+
+inline BlockParams block_params(const Job& job) {
+  const auto is_aligned = [](const void* data, int64_t strides_or_ed) {
+    return reinterpret_cast<uintptr_t>(data) % 16 == 0 && strides_or_ed % kPacketColumns == 0;
+  };
+  const auto is_aligned_cache = [&](const PagedArray& cache) {
+    return is_aligned(cache.data, cache.page_stride | cache.token_stride | cache.head_stride);
+  };
+  const Problem& problem = job.problem;
+  return {.job = job,
+          .kv_aligned = is_aligned_cache(problem.k) && is_aligned_cache(problem.v),
+          .q_aligned = is_aligned(problem.q.data, problem.q.token_stride | problem.q.head_stride)};
+}
+
+/// Of one SM. They come from data sheets, as docs/kernels.md shows, and not from a measurement.
+struct Speeds {
+  double narrow_flops_per_ns;
+  double wide_flops_per_ns;
+  double bytes_per_ns;  ///< the most that it can pull
+};
+
+template <class Config>
+plan::CostModel cost_model(const Shape& shape, const Hardware& hardware, const Speeds& speeds) {
+  const double useful = (shape.qk_dim + shape.v_dim) / (2.0 * Config::kDim);
+  const double crowded_bytes_per_ns = 0.9 * hardware.peak_bytes_per_ns / hardware.sms;
+  // With too few heads, most of a narrow item's warps, and of its stage, would lie idle.
+  const int32_t narrow_rows = 2 * shape.kv_heads > Config::kNarrowHeads ? kWarpRows : 0;
+  return {.narrow = {.max_rows = narrow_rows,
+                     .row_multiple = kWarpRows,
+                     .max_heads = Config::kNarrowHeads,
+                     .tile_tokens = Config::tile_tokens(true),
+                     .flops_per_ns = speeds.narrow_flops_per_ns * useful},
+          .wide = {.max_rows = Config::kMathGroups * kGroupRows,
+                   .row_multiple = kGroupRows,
+                   .max_heads = 1,
+                   .tile_tokens = Config::tile_tokens(false),
+                   .flops_per_ns = speeds.wide_flops_per_ns * useful},
+          .max_narrow_cuts = 4,
+          .workers = hardware.sms,
+          .shares_per_worker = 1,
+          .min_share_ns = 2000,
+          .crowded_bytes_per_ns = lesser(crowded_bytes_per_ns, speeds.bytes_per_ns),
+          .alone_bytes_per_ns = speeds.bytes_per_ns,
+          .reread_bytes_per_ns = speeds.bytes_per_ns,
+          .state_bytes_per_ns = speeds.bytes_per_ns,
+          .item_ns = 300};
+}
+
+}  // namespace trunkline::cuda

@@ -1,0 +1,93 @@
+// The main kernel for Ampere and later: the pipeline, with cp.async for its loads and mma.sync for
+// both loops.
+#include "cuda/pipeline/launch.cuh"
+#include "cuda/pipeline/roles.cuh"
+
+namespace trunkline::cuda::sm80 {
+namespace {
+
+/// What the smallest of these GPUs give a block.
+constexpr int kLeastSharedBytes = 99 * 1024;
+
+struct Params : BlockParams {
+  int stages;
+};
+
+/// A stage has at most 32 KiB, so that two fit beside Q. Warps cannot trade registers, so with two
+/// math groups each thread has 168, too few for an accumulator 256 wide.
+template <int kDim>
+struct Config : Geometry<kDim,
+                         kDim <= 64    ? 128
+                         : kDim <= 128 ? 64
+                                       : 32,
+                         6, kDim <= 192 ? 2 : 1> {
+  using Params = sm80::Params;
+  using Boxes = NoBoxes;
+
+  TL_DEVICE static int stages(const Params& params) { return params.stages; }
+  TL_DEVICE static void finish_reading() {}
+};
+
+template <class T, class Config>
+__global__ void __launch_bounds__(Config::kThreads, 1)
+    attend_kernel(const __grid_constant__ Params params) {
+  auto& shared = *static_cast<Shared<Config>*>(ptx::dynamic_shared());
+  shared.init_barriers(ptx::thread_index());
+  follow_prior_kernel();
+  const Range items = own_items(params.job);
+  if (items.empty()) return;
+  ptx::sync_block();
+
+  const int warp = warp_index();
+  if (warp >= kGroupWarps) {
+    do_math<T, Config, MmaLoop<T, Config, false>>(params, shared, warp);
+  } else {
+    do_loads(params, shared, items, warp);
+  }
+}
+
+template <class Config>
+auto* kernel_for(const Shape& shape) {
+  return shape.kv_dtype == DType::bfloat16 ? attend_kernel<Bf16, Config>
+                                           : attend_kernel<Fp16, Config>;
+}
+
+template <class Config>
+int stages_for(const Hardware& hardware) {
+  static_assert(Shared<Config>::bytes(2) <= kLeastSharedBytes);
+  for (const int stages : {6, 3}) {
+    if (Shared<Config>::bytes(stages) <= hardware.shared_bytes) return stages;
+  }
+  return 2;
+}
+
+Speeds speeds_of(const Hardware& hardware) {
+  // Reading K and V from shared memory bounds the wide loop before Hopper's tensor cores do.
+  if (hardware.capability / 10 == 9 || hardware.capability / 10 == 10) return {1800, 2400, 50};
+  if (hardware.capability == 80) return {1100, 1600, 35};
+  return {800, 1000, 30};  // with fp32 sums, these multiply at a half or a quarter of A100's rate
+}
+
+plan::CostModel prepare(const Shape& shape, const Hardware& hardware) {
+  return with_config<Config>(shape, [&]<class Chosen>(Chosen) {
+    allow_shared_bytes(kernel_for<Chosen>(shape),
+                       Shared<Chosen>::bytes(stages_for<Chosen>(hardware)));
+    return cost_model<Chosen>(shape, hardware, speeds_of(hardware));
+  });
+}
+
+void attend(const Job& job, const Hardware& hardware, cudaStream_t stream) {
+  with_config<Config>(job.problem.shape, [&]<class Chosen>(Chosen) {
+    const int stages = stages_for<Chosen>(hardware);
+    const size_t shared_bytes = Shared<Chosen>::bytes(stages);
+    launch(kernel_for<Chosen>(job.problem.shape),
+           {hardware.sms, Chosen::kThreads, shared_bytes, hardware.starts_early}, stream,
+           Params{block_params(job), stages});
+  });
+}
+
+}  // namespace
+
+const AttendKernel kKernel{"sm80", prepare, attend};
+
+}  // namespace trunkline::cuda::sm80

@@ -1,0 +1,62 @@
+// Loads the strips of a stage that suit TMA: those within the item and within one page.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/pipeline/kv_loader.cuh"
+
+namespace trunkline::cuda::sm90 {
+
+struct Params : BlockParams {
+  bool has_maps;
+  bool only_edges_gathered;  ///< TMA can load every strip that lies wholly inside an item
+  CUtensorMap k_map;
+  CUtensorMap v_map;
+};
+
+/// A lane looks after strip lane % kStrips, and copies its box of panel lane / kStrips.
+template <class KvTile, int kStrips>
+class Boxes {
+ public:
+  template <class Rows>
+  TL_DEVICE Boxes(const Params& params, const Rows& rows) : params_(params) {
+    const int strip = lane_index() % kStrips;
+    const int row = strip * kStripRows;
+    const int32_t position = rows.position(row);
+    const int inside = rows.item.tokens.intersect({position, position + kStripRows}).size();
+    head_ = rows.head(row);
+    // A strip outside the item is a box past the cache's end, which TMA fills with zeros.
+    page_ = params.job.problem.shape.pages;
+    bool is_box = params.has_maps && inside == 0;
+    if (params.has_maps && inside == kStripRows) {
+      page_ = rows.page(row);
+      offset_ = rows.offset(row);
+      is_box = rows.page_size() - offset_ >= kStripRows;
+    }
+    const bool is_wanted = (rows.wanted_strips() >> strip & 1) != 0;
+    lanes_ = ptx::ballot(is_wanted && is_box && lane_index() < kStrips * KvTile::kPanels);
+  }
+
+  TL_DEVICE uint32_t strips() const { return lanes_ & ((1U << kStrips) - 1); }
+
+  TL_DEVICE void start(KvTile& tile, Half half, ptx::Barrier& full) const {
+    constexpr uint32_t kBoxBytes = kStripRows * kPanelColumns * sizeof(uint16_t);
+    const int lane = lane_index();
+    if (lane == 0) ptx::arrive_expecting(full, ptx::count_bits(lanes_) * kBoxBytes);
+    ptx::sync_warp();
+    if ((lanes_ >> lane & 1) == 0) return;
+    const int panel = lane / kStrips;
+    ptx::copy_box(tile.panels[panel][lane % kStrips * kStripRows],
+                  half == Half::k ? params_.k_map : params_.v_map,
+                  {panel * kPanelColumns, offset_, head_, page_}, full);
+  }
+
+ private:
+  const Params& params_;
+  int32_t head_;
+  int32_t page_;
+  int32_t offset_ = 0;
+  uint32_t lanes_;  // those that have a box to copy
+};
+
+}  // namespace trunkline::cuda::sm90

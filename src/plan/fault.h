@@ -1,0 +1,34 @@
+// A bad value in a batch. The planner finds it, perhaps on a GPU; the host puts it into words.
+#pragma once
+
+#include "core/problem.h"
+
+namespace trunkline::plan {
+
+struct Fault {
+  /// What `value` is, and what `context` is.
+  enum class Kind : std::uint8_t {
+    none,
+    query_offset,      ///< cu_seqlens_q[row]
+    too_many_queries,  ///< the query tokens; the most that the plan takes
+    page_offset,       ///< page_indptr[row]; the table's entries
+    length,            ///< seq_lens[row]; the entries of its row
+    page,              ///< block_table[row, column]; seq_lens[row]
+    other_q,           ///< the tokens of a run's q; the planned ones
+    never_planned,     ///< the plan was made in a graph that has not been replayed
+  };
+
+  Kind kind = Kind::none;
+  bool is_csr = false;  ///< `column` then counts from the start of the table
+  int32_t row = 0;
+  int32_t column = 0;
+  int64_t value = 0;
+  int64_t context = 0;
+
+  TL_INLINE bool exists() const { return kind != Kind::none; }
+};
+
+/// Throws std::invalid_argument if there is a fault.
+void refuse(const Fault& fault, const Shape& shape);
+
+}  // namespace trunkline::plan
