@@ -12,6 +12,13 @@
 #define TL_PORTABLE
 #endif
 
+// For a short loop, which nvcc would unroll at a cost in registers and code.
+#ifdef __CUDA_ARCH__
+#define TL_ROLLED _Pragma("unroll 1")
+#else
+#define TL_ROLLED
+#endif
+
 namespace trunkline {
 
 using std::int32_t;

@@ -117,7 +117,7 @@ struct Workspace {
   /// Stores the softmax of the state at `index`, and marks the `spare` states after it empty.
   TL_INLINE void store(int64_t index, int32_t spare, Softmax softmax) const {
     softmaxes[index] = softmax;
-    for (int64_t i = 1; i <= spare; ++i) softmaxes[index + i] = {};
+    TL_ROLLED for (int32_t i = 1; i <= spare; ++i) softmaxes[index + i] = {};
   }
 
   TL_INLINE float* vector(const Shape& shape, int64_t index) const {

@@ -12,6 +12,10 @@ constexpr int kWarpSize = 32;
 
 TL_DEVICE int lane_index() { return ptx::thread_index() % kWarpSize; }
 
+/// The thread's index, though the compiler cannot tell. So what depends on it stays inside the
+/// enclosing loop, where the addresses of all a kernel's loops would otherwise be held at once.
+TL_DEVICE int fresh_thread_index() { return ptx::shuffle(ptx::thread_index(), lane_index()); }
+
 /// Comes before a kernel's first access to global memory. In this order, the next kernel starts
 /// only once all that came before this one is complete.
 TL_DEVICE void follow_prior_kernel() {

@@ -5,51 +5,12 @@
 // four lanes of a quad share a row.
 #pragma once
 
-#include "core/work.h"
 #include "cuda/elements.cuh"
+#include "cuda/row_task.cuh"
 
 namespace trunkline::cuda {
 
 constexpr int kWarpRows = 16;
-
-/// Where a row's result goes: to a state, to the output, or nowhere if the row is padding.
-class Destination {
- public:
-  TL_DEVICE static Destination none() { return {kNone}; }
-  TL_DEVICE static Destination of(const Shape& shape, const Row& row, int32_t state, int q_head) {
-    return {row.is_direct() ? ~(int64_t{row.token} << 32 | q_head)
-                            : Workspace::index(shape, row, state, q_head)};
-  }
-
-  TL_DEVICE bool is_none() const { return code == kNone; }
-  TL_DEVICE bool is_state() const { return code >= 0; }
-  TL_DEVICE int64_t state() const { return code & ~kFolds; }
-  /// For a state: whether the result is merged into what it holds.
-  TL_DEVICE bool folds() const { return is_state() && (code & kFolds) != 0; }
-  TL_DEVICE Destination folding() const { return {code | kFolds}; }
-  TL_DEVICE Destination later_by(int32_t states) const { return {code + states}; }
-  TL_DEVICE int32_t token() const { return static_cast<int32_t>(~code >> 32); }
-  TL_DEVICE int32_t q_head() const { return static_cast<int32_t>(~code); }
-
-  int64_t code;
-
- private:
-  static constexpr int64_t kNone = INT64_MIN;
-  static constexpr int64_t kFolds = int64_t{1} << 62;
-};
-
-struct alignas(16) RowTask {
-  Range visible;            ///< within the item
-  Destination destination;  ///< of the first part of the item that it sees
-
-  TL_DEVICE RowTask for_part(Range part, Chunking chunking) const {
-    if (chunking == Chunking::none || destination.is_none()) return *this;
-    if (visible.intersect(part).empty()) return {visible, Destination::none()};
-    if (is_folded_in(part, visible, chunking)) return {visible, destination.folding()};
-    return {visible,
-            destination.later_by(chunk_at(part.begin).index - chunk_at(visible.begin).index)};
-  }
-};
 
 /// The running state of a lane's two rows. `o` is kDim columns wide.
 template <class T, int kDim>
@@ -106,9 +67,9 @@ class Accumulator {
     for (int i = 0; i < kCount / 2; ++i) p[i] = ptx::pack<T>(s[2 * i], s[2 * i + 1]);
   }
 
-  TL_DEVICE void store(const Job& job, int32_t spare_states) {
-    store_row<0>(job, spare_states);
-    store_row<1>(job, spare_states);
+  TL_DEVICE void store(const Job& job) {
+    store_row<0>(job);
+    store_row<1>(job);
   }
 
  private:
@@ -127,7 +88,7 @@ class Accumulator {
   }
 
   template <int kRow>
-  TL_DEVICE void store_row(const Job& job, int32_t spare_states) {
+  TL_DEVICE void store_row(const Job& job) {
     Softmax softmax = softmax_[kRow];
     softmax.sum += ptx::shuffle_xor(softmax.sum, 1);
     softmax.sum += ptx::shuffle_xor(softmax.sum, 2);
@@ -139,20 +100,23 @@ class Accumulator {
     const Result& result = job.problem.result;
     const bool leads_quad = first_column() == 0;
     if (to.is_state()) {
-      if (leads_quad) job.workspace.store(to.state(), spare_states, softmax);
-      write<kRow, true>(job.workspace.vector(shape, to.state()), shape.v_dim, 1.0F);
+      if (leads_quad) job.workspace.store(to.state(), to.spare_states(), softmax);
+      write<kRow, true>(job.workspace.vector(shape, to.state()), shape.v_dim);
       return;
     }
     if (leads_quad && result.lse.data != nullptr) {
       *result.lse.at<float>(to.token(), to.q_head()) = softmax.lse(job.problem.unit);
     }
+    // An empty row gives zeros even if a NaN in V has reached it.
+    const float factor = softmax.normalizer();
+#pragma unroll
+    for (int i = 2 * kRow; i < kDim / 2; i += 4) {
+      o[i] = factor == 0 ? 0.0F : o[i] * factor;
+      o[i + 1] = factor == 0 ? 0.0F : o[i + 1] * factor;
+    }
     const auto write_output = [&](auto* out) {
       using Pair = Packet<std::remove_pointer_t<decltype(out)>, 2>;
-      if (Pair::fits(out)) {
-        write<kRow, true>(out, shape.v_dim, softmax.normalizer());
-      } else {
-        write<kRow, false>(out, shape.v_dim, softmax.normalizer());
-      }
+      Pair::fits(out) ? write<kRow, true>(out, shape.v_dim) : write<kRow, false>(out, shape.v_dim);
     };
     if (result.dtype == DType::float32) {
       write_output(result.out.at<float>(to.token(), to.q_head()));
@@ -175,7 +139,7 @@ class Accumulator {
     const float* stored = job.workspace.vector(job.problem.shape, to.state()) + first_column();
 #pragma unroll
     for (int column = 0; column < kDim; column += 8) {
-      if (column >= job.problem.shape.v_dim) continue;
+      if (column >= job.problem.shape.v_dim) break;
       const auto pair = *reinterpret_cast<const Packet<float, 2>*>(stored + column);
       const int i = column / 2 + 2 * kRow;
       o[i] = blend(pair[0], o[i]);
@@ -183,17 +147,15 @@ class Accumulator {
     }
   }
 
-  /// A factor of 0 is an empty row, which gives zeros even if a NaN in V has reached it.
   template <int kRow, bool kAligned, class Out>
-  TL_DEVICE void write(Out* row, int dim, float factor) const {
+  TL_DEVICE void write(Out* row, int dim) const {
     using Pair = Packet<Out, 2>;
-    const auto scaled = [&](int i) { return factor == 0 ? 0.0F : o[i] * factor; };
     Out* to = row + first_column();
 #pragma unroll
     for (int column = 0; column < kDim; column += 8) {
-      if (column >= dim) continue;
+      if (column >= dim) break;
       const int i = column / 2 + 2 * kRow;
-      const Pair pair = Pair::round({scaled(i), scaled(i + 1)});
+      const Pair pair = Pair::round({o[i], o[i + 1]});
       if constexpr (kAligned) {
         *reinterpret_cast<Pair*>(to + column) = pair;
       } else {

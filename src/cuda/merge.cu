@@ -48,27 +48,24 @@ TL_DEVICE void merge(const States& states, const Result& result, int64_t token, 
 }
 
 template <int kBatch>
-__global__ void __launch_bounds__(WarpPerVector::kThreads)
+__global__ void __launch_bounds__(WarpPerVector::kThreads, kBatch <= 4 ? 4 : 1)
     merge_stored(const __grid_constant__ Job job) {
   const Shape& shape = job.problem.shape;
   const uint32_t heads = shape.q_heads;
   const uint32_t vectors = job.needs_no_merge() ? 0 : job.problem.tokens * heads;
-  auto index = static_cast<uint32_t>(WarpPerVector::index());
-  // The plan is older than the kernel ahead, so it can be read while that runs. Even a warp with
-  // nothing to do then waits: what follows on the stream waits only for this kernel.
-  Row row = job.row_for_merge(static_cast<int32_t>(index / heads));
-  follow_prior_kernel();
-  if (index == 0 && job.q_is_short()) job.work.tally->short_q = job.problem.tokens;
+  const auto first = static_cast<uint32_t>(WarpPerVector::index());
+  if (first == 0 && job.q_is_short()) job.work.tally->short_q = job.problem.tokens;
 
-  while (index < vectors) {
-    const auto head = static_cast<int32_t>(index % heads);
-    index += ptx::block_count() * WarpPerVector::kWarps;
-    const Row next = job.row_for_merge(static_cast<int32_t>(index / heads));
-    if (!row.is_direct()) {
-      merge<kBatch>(StoredStates{job, row, head}, job.problem.result, row.token, head, shape.v_dim);
-    }
-    row = next;
+  // The plan is older than the kernel ahead, so the first row can be read while that runs.
+  for (uint32_t i = first; i < vectors; i += ptx::block_count() * WarpPerVector::kWarps) {
+    const Row row = job.row_for_merge(static_cast<int32_t>(i / heads));
+    if (row.is_direct()) continue;
+    follow_prior_kernel();
+    const auto head = static_cast<int32_t>(i % heads);
+    merge<kBatch>(StoredStates{job, row, head}, job.problem.result, row.token, head, shape.v_dim);
   }
+  // Even a warp with nothing to do waits: what follows on the stream waits only for this kernel.
+  follow_prior_kernel();
 }
 
 template <class T>
@@ -87,9 +84,9 @@ void launch_merge(const Job& job, const Hardware& hardware, cudaStream_t stream)
       WarpPerVector::blocks(int64_t{job.problem.tokens} * job.problem.shape.q_heads);
   // Many vectors need many warps per SM. Few are cut into many states, and need many loads per
   // warp.
-  const bool has_few_vectors = blocks <= 2 * int64_t{hardware.sms};
+  const bool has_few_vectors = blocks <= hardware.sms;
   launch(has_few_vectors ? merge_stored<16> : merge_stored<4>,
-         {.blocks = lesser(blocks, int64_t{8} * hardware.sms),
+         {.blocks = lesser(blocks, int64_t{4} * hardware.sms),
           .threads = WarpPerVector::kThreads,
           .starts_early = hardware.starts_early},
          stream, job);

@@ -67,7 +67,6 @@ struct Task {
   Range tokens;  ///< empty when there are no more
   int32_t first_stage;
   int32_t owner;
-  int32_t spare_states;
   bool narrow;
   Chunking chunking;
   RowTask rows[kGroupRows];

@@ -13,8 +13,8 @@ namespace trunkline::cuda {
 template <class T, class Config, bool kNarrow>
 class MmaLoop {
  public:
-  TL_DEVICE MmaLoop(Feed<Config>& feed, Accumulator<T, Config::kDim>& state, int warp)
-      : feed_(feed), state_(state), warp_(warp) {}
+  TL_DEVICE MmaLoop(Feed<Config>& feed, Accumulator<T, Config::kDim>& state, uint32_t thread)
+      : feed_(feed), state_(state), warp_(thread / kWarpSize), lane_(thread % kWarpSize) {}
 
   TL_DEVICE void run(const BlockParams& params) {
     if (!state_.is_wanted()) return sit_out();
@@ -55,13 +55,13 @@ class MmaLoop {
     } while (feed_.has_tile());
   }
 
-  TL_DEVICE int first_kv_row() const { return kNarrow ? warp_ * kTokens : 0; }
+  TL_DEVICE uint32_t first_kv_row() const { return kNarrow ? warp_ * kTokens : 0; }
 
   /// S += Q K^T
   TL_DEVICE void add_scores(float (&s)[kTokens / 2], const KvTile& keys) const {
-    const uint32_t lane = lane_index();
-    const uint32_t q_place = KvTile::place(warp_ * kWarpRows + lane % 16, lane / 16);
-    const uint32_t k_place = KvTile::place(first_kv_row() + lane / 16 * 8 + lane % 8, lane / 8 % 2);
+    const uint32_t q_place = KvTile::place(warp_ * kWarpRows + lane_ % 16, lane_ / 16);
+    const uint32_t k_place =
+        KvTile::place(first_kv_row() + lane_ / 16 * 8 + lane_ % 8, lane_ / 8 % 2);
 #pragma unroll
     for (int dim = 0; dim < kDim; dim += kStep) {
       uint32_t q[4];
@@ -78,8 +78,7 @@ class MmaLoop {
 
   /// O += P V
   TL_DEVICE void add_values(const uint32_t (&p)[kTokens / 4], const KvTile& values) const {
-    const uint32_t lane = lane_index();
-    const uint32_t v_place = KvTile::place(first_kv_row() + lane % 16, lane / 16);
+    const uint32_t v_place = KvTile::place(first_kv_row() + lane_ % 16, lane_ / 16);
 #pragma unroll
     for (int token = 0; token < kTokens; token += kStep) {
 #pragma unroll
@@ -94,7 +93,8 @@ class MmaLoop {
 
   Feed<Config>& feed_;
   Accumulator<T, kDim>& state_;
-  int warp_;
+  uint32_t warp_;
+  uint32_t lane_;
 };
 
 }  // namespace trunkline::cuda

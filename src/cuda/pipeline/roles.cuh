@@ -24,20 +24,19 @@ TL_DEVICE void do_loads(const typename Config::Params& params, Shared<Config>& s
 template <class T, class Config, class WideLoop>
 TL_DEVICE void do_math(const typename Config::Params& params, Shared<Config>& shared,
                        int block_warp) {
-  const int warp = block_warp % kGroupWarps;
-  const int row = warp * kWarpRows + lane_index() / 4;
   Feed<Config> feed(params, shared, block_warp / kGroupWarps - 1);
   while (feed.next_part()) {
+    const uint32_t thread = static_cast<uint32_t>(fresh_thread_index()) % kGroupThreads;
+    const uint32_t row = thread / kWarpSize * kWarpRows + thread % kWarpSize / 4;
     const Task& task = feed.task();
-    const int32_t spare_states = task.spare_states;
     Accumulator<T, Config::kDim> state(task.rows[row].for_part(feed.part(), task.chunking),
                                        task.rows[row + 8].for_part(feed.part(), task.chunking));
     if (ptx::ballot(task.narrow) != 0) {
-      MmaLoop<T, Config, true>(feed, state, warp).run(params);
+      MmaLoop<T, Config, true>(feed, state, thread).run(params);
     } else {
-      WideLoop(feed, state, warp).run(params);
+      WideLoop(feed, state, thread).run(params);
     }
-    state.store(params.job, spare_states);
+    state.store(params.job);
   }
 }
 

@@ -62,9 +62,8 @@ class TaskLoader {
     const Row& row = params_.job.work.rows[packed / group];
     const auto q_head = static_cast<int>(warp.kv_head * group + packed % group);
     const Range visible = row.visible.intersect(item.tokens);
-    return {
-        {visible, Destination::of(problem.shape, row, item.state_of(row, visible.begin), q_head)},
-        problem.q.at<const uint16_t>(row.token, q_head)};
+    return {{visible, Destination::of(problem.shape, item, row, q_head, visible.begin)},
+            problem.q.at<const uint16_t>(row.token, q_head)};
   }
 
   TL_DEVICE void hand_over(const WorkItem& item, int group, int owner, int first_stage) {
@@ -81,7 +80,6 @@ class TaskLoader {
       task.tokens = item.tokens;
       task.first_stage = first_stage;
       task.owner = owner;
-      task.spare_states = item.spare_states;
       task.narrow = item.narrow;
       task.chunking = item.chunking;
     }

@@ -32,29 +32,6 @@ struct alignas(1024) Tile {
     return reinterpret_cast<const uint16_t*>(panels) + (place ^ column % kPanelColumns) +
            (column / kPanelColumns * kRows + row) * kPanelColumns;
   }
-
-  /// For wgmma: all rows by the 16 columns from `column`, which the product sums over (K-major).
-  TL_DEVICE uint64_t across_columns(int column) const { return describe(0, column, 16); }
-
-  /// For wgmma: the 16 rows from `row`, which the product sums over, by the columns from `column`,
-  /// a multiple of 64 (MN-major).
-  TL_DEVICE uint64_t across_rows(int row, int column) const {
-    return describe(row, column, sizeof(panels[0]));
-  }
-
- private:
-  // A descriptor counts in units of 16 bytes. Its stride offset separates groups of 8 rows, and its
-  // leading offset separates panels (K-major operands ignore it).
-  TL_DEVICE uint64_t describe(int row, int column, uint32_t leading_bytes) const {
-    constexpr uint64_t kStrideBytes = 8 * sizeof(panels[0][0]);
-    constexpr uint64_t kSwizzle128 = 1;
-    const uint32_t offset =
-        (column / kPanelColumns * kRows + row) * kPanelColumns + column % kPanelColumns;
-    // All that varies is in the low word, which keeps the arithmetic in 32 bits.
-    const uint32_t low = ((ptx::shared_address(this) & 0x3FFFF) >> 4) + (leading_bytes >> 4 << 16) +
-                         offset / kPacketColumns;
-    return low | (kStrideBytes >> 4) << 32 | kSwizzle128 << 62;
-  }
 };
 
 }  // namespace trunkline::cuda

@@ -14,13 +14,9 @@ struct Params : BlockParams {
 };
 
 /// A stage has at most 32 KiB, so that two fit beside Q. Warps cannot trade registers, so with two
-/// math groups each thread has 168, too few for an accumulator 256 wide.
+/// math groups each thread has 168, too few for an accumulator over 128 wide.
 template <int kDim>
-struct Config : Geometry<kDim,
-                         kDim <= 64    ? 128
-                         : kDim <= 128 ? 64
-                                       : 32,
-                         6, kDim <= 192 ? 2 : 1> {
+struct Config : Geometry<kDim, kDim <= 128 ? 64 : 32, 6, kDim <= 128 ? 2 : 1> {
   using Params = sm80::Params;
   using Boxes = NoBoxes;
 

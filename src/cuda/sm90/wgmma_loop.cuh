@@ -4,13 +4,14 @@
 #include "cuda/pipeline/feed.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/boxes.cuh"
+#include "cuda/sm90/operand.cuh"
 
 namespace trunkline::cuda::sm90 {
 
 template <class T, class Config>
 class WgmmaLoop {
  public:
-  TL_DEVICE WgmmaLoop(Feed<Config>& feed, Accumulator<T, Config::kDim>& state, int /*warp*/)
+  TL_DEVICE WgmmaLoop(Feed<Config>& feed, Accumulator<T, Config::kDim>& state, uint32_t /*thread*/)
       : feed_(feed), state_(state) {}
 
   /// One tile's softmax runs while the tensor cores multiply the values of the tile before.
@@ -54,13 +55,13 @@ class WgmmaLoop {
 
   /// S = Q K^T
   TL_DEVICE void start_scores(const KvSlot& tile) {
-    const auto& k = feed_.wait_for_k(tile);
+    const Operand q(feed_.q());
+    const Operand k(feed_.wait_for_k(tile));
     fence_if_gathered(tile);
     ptx::wgmma_fence();
 #pragma unroll
     for (int dim = 0; dim < kDim; dim += kStep) {
-      ptx::wgmma_from_shared<T, kTokens>(s_, feed_.q().across_columns(dim), k.across_columns(dim),
-                                         dim > 0);
+      ptx::wgmma_from_shared<T, kTokens>(s_, q.across_columns(dim), k.across_columns(dim), dim > 0);
     }
     ptx::wgmma_commit();
   }
@@ -74,7 +75,7 @@ class WgmmaLoop {
 
   /// O += P V
   TL_DEVICE void start_values(const KvSlot& tile) {
-    const auto& v = feed_.wait_for_v(tile);
+    const Operand v(feed_.wait_for_v(tile));
     fence_if_gathered(tile);
     ptx::pin(state_.o);
     ptx::wgmma_fence();
