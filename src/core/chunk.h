@@ -27,7 +27,7 @@ TL_INLINE constexpr Chunk chunk_at(int32_t position) {
 static_assert(chunk_at(2047).index + 1 == chunk_at(2048).index &&
               chunk_at(32767).index + 1 == chunk_at(32768).index);
 
-TL_INLINE constexpr int32_t chunks_touched(Range tokens) {
+TL_INLINE constexpr int32_t count_chunks(Range tokens) {
   return tokens.empty() ? 0 : chunk_at(tokens.end - 1).index - chunk_at(tokens.begin).index + 1;
 }
 

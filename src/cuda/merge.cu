@@ -5,50 +5,72 @@ namespace trunkline::cuda {
 namespace {
 
 constexpr int kPerLane = WarpPerVector::kPerLane;
+constexpr int kSmallBatch = 4;
+constexpr int kLargeBatch = 16;
 
-/// One warp merges the states of one token and head, kBatch of them in flight at a time.
+TL_DEVICE int take_lowest_bit(uint32_t& bits) {
+  const int lowest = ptx::count_bits(~bits & (bits - 1));
+  bits &= bits - 1;
+  return lowest;
+}
+
+/// Merges this lane's `count` columns from `first`. Each lane fetches one state's softmax, and the
+/// vectors of those that are not empty come kBatch at a time.
 template <int kBatch, class States>
-TL_DEVICE void merge(const States& states, const Result& result, int64_t token, int64_t head,
-                     int dim) {
+TL_DEVICE Softmax add_up(const States& states, int first, int count, float (&sum)[kPerLane]) {
   using Part = Packet<typename States::Element, kPerLane>;
-  WarpPerVector::for_each_packet(dim, [&](int first) {
-    const int count = States::kIsAligned ? kPerLane : dim - first;
-    Softmax total = states.start();
-    float sum[kPerLane] = {};
-    for (int64_t base = 0; base < states.count(); base += kBatch) {
-      // An empty state's vector is loaded too, so that no load waits for another.
-      Softmax softmaxes[kBatch];
+  Softmax total = states.start();
+  for (int64_t base = 0; base < states.count(); base += kWarpSize) {
+    Softmax own;
+    if (base + lane_index() < states.count()) own = states.softmax(base + lane_index());
+    uint32_t to_load = ptx::ballot(!own.empty());
+    while (to_load != 0) {
+      uint32_t to_add = to_load;
       Part parts[kBatch] = {};
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (base + i >= states.count()) continue;
-        softmaxes[i] = states.softmax(base + i);
-        const auto* from = states.vector(base + i) + first;
+        if (to_load == 0) break;
+        const auto* from = states.vector(base + take_lowest_bit(to_load)) + first;
+        if (count <= 0) continue;
         parts[i] =
             States::kIsAligned ? *reinterpret_cast<const Part*>(from) : Part::load(from, count);
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (softmaxes[i].empty()) continue;
-        const Blend blend = total.add(softmaxes[i], states.unit());
+        if (to_add == 0) break;
+        const int lane = take_lowest_bit(to_add);
+        const Blend blend =
+            total.add({ptx::shuffle(own.max, lane), ptx::shuffle(own.sum, lane)}, states.unit());
 #pragma unroll
         for (int j = 0; j < kPerLane; ++j) sum[j] = blend(sum[j], parts[i][j]);
       }
     }
+  }
+  return total;
+}
+
+/// One warp merges the states of one token and head.
+template <int kBatch, class States>
+TL_DEVICE void merge(const States& states, const Result& result, int64_t token, int64_t head,
+                     int dim) {
+  for (int base = 0; base < dim; base += kWarpSize * kPerLane) {
+    const int first = base + lane_index() * kPerLane;
+    float sum[kPerLane] = {};
+    const Softmax total = add_up<kBatch>(states, first, dim - first, sum);
 #pragma unroll
     for (float& value : sum) value *= total.normalizer();
     with_element(result.dtype, [&](auto element) {
       using T = decltype(element);
-      Packet<T, kPerLane>::round(sum).store(result.out.at<T>(token, head) + first, count);
+      Packet<T, kPerLane>::round(sum).store(result.out.at<T>(token, head) + first, dim - first);
     });
     if (first == 0 && result.lse.data != nullptr) {
       *result.lse.at<float>(token, head) = total.lse(states.unit());
     }
-  });
+  }
 }
 
 template <int kBatch>
-__global__ void __launch_bounds__(WarpPerVector::kThreads, kBatch <= 4 ? 4 : 1)
+__global__ void __launch_bounds__(WarpPerVector::kThreads, kBatch == kSmallBatch ? 4 : 2)
     merge_stored(const __grid_constant__ Job job) {
   const Shape& shape = job.problem.shape;
   const uint32_t heads = shape.q_heads;
@@ -74,7 +96,8 @@ __global__ void __launch_bounds__(WarpPerVector::kThreads)
   const int64_t token = WarpPerVector::index() / problem.heads;
   const int64_t head = WarpPerVector::index() % problem.heads;
   if (token >= problem.tokens) return;
-  merge<4>(GivenStates<T>{problem, token, head}, problem.result, token, head, problem.dim);
+  merge<kSmallBatch>(GivenStates<T>{problem, token, head}, problem.result, token, head,
+                     problem.dim);
 }
 
 }  // namespace
@@ -84,8 +107,8 @@ void launch_merge(const Job& job, const Hardware& hardware, cudaStream_t stream)
       WarpPerVector::blocks(int64_t{job.problem.tokens} * job.problem.shape.q_heads);
   // Many vectors need many warps per SM. Few are cut into many states, and need many loads per
   // warp.
-  const bool has_few_vectors = blocks <= hardware.sms;
-  launch(has_few_vectors ? merge_stored<16> : merge_stored<4>,
+  const bool has_few_vectors = blocks <= 2 * int64_t{hardware.sms};
+  launch(has_few_vectors ? merge_stored<kLargeBatch> : merge_stored<kSmallBatch>,
          {.blocks = lesser(blocks, int64_t{4} * hardware.sms),
           .threads = WarpPerVector::kThreads,
           .starts_early = hardware.starts_early},

@@ -41,7 +41,7 @@ inline int64_t state_budget(const Extent& extent, const Settings& settings) {
   if (settings.batch_invariant && requests > 0) {
     const int64_t columns = lesser<int64_t>(extent.table_entries / extent.requests, kMaxLength);
     const int64_t length = lesser<int64_t>(columns * settings.shape.page_size, kMaxLength);
-    const int64_t chunks = chunks_touched({0, static_cast<int32_t>(length)});
+    const int64_t chunks = count_chunks({0, static_cast<int32_t>(length)});
     states += tokens + requests * lesser(chunks, kMaxChunks);
   }
   return states;

@@ -24,9 +24,11 @@ class Slices {
       step_ = greater(length / wanted, kOneTile);
       cost_ = span.column_cost / lesser(wanted, length / kOneTile);
     } else if (span.row_tiles() > 1 && span.column_cost > share_cost) {
-      wanted = ceil_div(span.column_cost - span.fixed_cost, share_cost);
-      const double fraction =
-          static_cast<double>(share_cost) / static_cast<double>(span.column_cost);
+      // Each slice pays for its start, and the rest of its cost buys tokens.
+      const Cost start = lesser(span.start_cost(), share_cost / 2);
+      wanted = ceil_div(span.column_cost - start, share_cost);
+      const double fraction = static_cast<double>(share_cost - start) /
+                              static_cast<double>(span.column_cost - wanted * start);
       step_ = greater(static_cast<int64_t>(static_cast<double>(length) * fraction), kOneTile);
       cost_ = share_cost;
     }

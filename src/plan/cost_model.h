@@ -9,6 +9,7 @@ namespace trunkline::plan {
 struct Loop {
   int32_t max_rows;      ///< per KV head
   int32_t row_multiple;  ///< rows are padded to this
+  int32_t least_rows;    ///< fewer take as long, since the loop then waits on its own latency
   int32_t max_heads;
   int32_t tile_tokens;  ///< ranges are best cut at multiples of this; itself a multiple of 16
   double flops_per_ns;  ///< of one worker
@@ -40,13 +41,20 @@ struct CostModel {
   double reread_bytes_per_ns;   ///< of a range that another request has just read
   double state_bytes_per_ns;    ///< states pass between workers, which on a CPU is slow
   double item_ns;               ///< to start and finish an item, besides its rows
+  /// An item of up to this many rows per head starts and finishes while another is multiplied.
+  int32_t hidden_rows = 0;
 
   TL_INLINE int32_t max_shares() const { return workers == 1 ? 1 : workers * shares_per_worker; }
 
   /// Of one token under one KV head.
   TL_INLINE static double compute_ns(const Loop& loop, const Shape& shape, int32_t rows) {
-    return round_up(rows, loop.row_multiple) * 2.0 * (shape.qk_dim + shape.v_dim) /
-           loop.flops_per_ns;
+    const int32_t paid_rows = greater(round_up(rows, loop.row_multiple), loop.least_rows);
+    return paid_rows * 2.0 * (shape.qk_dim + shape.v_dim) / loop.flops_per_ns;
+  }
+
+  /// What a worker loses by starting and finishing an item.
+  TL_INLINE double start_ns(const Shape& shape, int32_t rows, int32_t heads) const {
+    return (item_ns + state_ns(shape) * rows * heads) * (rows <= hidden_rows ? 0.25 : 1);
   }
 
   /// To write one row's state and read it back.

@@ -59,7 +59,7 @@ TL_INLINE void number_by_chunk(Row& row, const Forest& forest, const Spans& span
   const int32_t last_folded = first.chunking == Chunking::folded ? first.tokens.end - 1 : 0;
   const Range listed{clamped(last_folded, row.visible.begin, row.visible.end - 1), row.visible.end};
   row.first_chunk = chunk_at(listed.begin).index;
-  row.states = chunks_touched(listed);
+  row.states = count_chunks(listed);
 }
 
 }  // namespace detail

@@ -35,13 +35,16 @@ struct Axis {
   }
 };
 
-/// Where a cell is cut by a share that ends `offset` into it.
+/// Where a cell is cut by a share that ends `offset` into it. A cell begins with the cost of its
+/// start, so a share takes some of it only if it can pay for that too.
 TL_INLINE int32_t cut_at(Cost offset, const Cell& cell, const Span& span, Cost sliver) {
-  if (offset < sliver || cell.cost - offset < sliver) {
-    return 2 * offset < cell.cost ? cell.tokens.begin : cell.tokens.end;
+  const Cost start = lesser(span.start_cost(), cell.cost - 1);
+  if (offset - start < sliver || cell.cost - offset < sliver) {
+    return 2 * offset < cell.cost + start ? cell.tokens.begin : cell.tokens.end;
   }
   const int32_t tiles = count_tiles(cell.tokens, span.tile_tokens);
-  const double fraction = static_cast<double>(offset) / static_cast<double>(cell.cost);
+  const double fraction =
+      static_cast<double>(offset - start) / static_cast<double>(cell.cost - start);
   const int32_t before = (static_cast<int32_t>(2 * fraction * tiles) + 1) / 2;
   return before == tiles ? cell.tokens.end : span.cut_after(before, cell.tokens);
 }
@@ -78,10 +81,9 @@ TL_PORTABLE Pieces cut_cells(Executor& exec, const Cells& cells, const Spans& sp
   exec.expand(first, cells.count, [&](int32_t i, int32_t piece) {
     const Cell& cell = cells.each[i];
     const Span& span = spans[cell.span];
-    // A sliver costs a whole item and a state, more than the imbalance that it would mend.
-    const Cost sliver = span.may_cut && settings.forced_splits == 0
-                            ? greater(span.fixed_cost, axis.mean_share / 64)
-                            : cell.cost;
+    // A sliver costs a state for each row, more than the imbalance that it would mend.
+    const Cost sliver =
+        span.may_cut && settings.forced_splits == 0 ? axis.mean_share / 64 + 1 : cell.cost;
     const auto end_of = [&](int32_t share) {
       return cut_at(axis.end_of(share) - starts[i], cell, span, sliver);
     };

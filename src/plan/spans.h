@@ -39,6 +39,9 @@ struct Span {
   TL_INLINE int32_t columns(const Shape& shape) const { return row_tiles() * head_blocks(shape); }
   TL_INLINE int32_t states() const { return slices * states_per_slice; }
 
+  /// What an item pays before its first tile. With chunks, starts are spread over the tokens.
+  TL_INLINE Cost start_cost() const { return chunking == Chunking::none ? fixed_cost : 0; }
+
   /// The place for a cut `tiles` tiles into `part`.
   TL_INLINE int32_t cut_after(int32_t tiles, Range part) const {
     const int32_t position = lesser(tile_origin(part) + tiles * tile_tokens, part.end);
@@ -69,8 +72,7 @@ TL_INLINE void lay_out(Span& span, bool narrow, const Shape& shape, const CostMo
   span.tile_rows =
       lesser(rows, round_up(ceil_div(rows, ceil_div(rows, loop.max_rows)), loop.row_multiple));
   span.block_heads = ceil_div(shape.kv_heads, ceil_div(shape.kv_heads, loop.max_heads));
-  span.fixed_cost =
-      to_cost(model.item_ns + model.state_ns(shape) * span.tile_rows * span.block_heads);
+  span.fixed_cost = to_cost(model.start_ns(shape, span.tile_rows, span.block_heads));
 }
 
 TL_INLINE double column_compute_ns(const Span& span, const Shape& shape, const CostModel& model) {
@@ -113,7 +115,7 @@ TL_PORTABLE void price(Executor& exec, Spans& spans, const Settings& settings) {
   const double bytes_per_ns = streaming_bytes_per_ns(exec, spans, shape, model);
   const Cost total = exec.sum(spans.count, [&](int32_t i) {
     Span& span = spans[i];
-    const int32_t starts = settings.batch_invariant ? chunks_touched(span.tokens) : 1;
+    const int32_t starts = settings.batch_invariant ? count_chunks(span.tokens) : 1;
     const double loop_ns =
         greater(column_compute_ns(span, shape, model), column_bytes(span, shape) / bytes_per_ns);
     span.column_cost = span.fixed_cost * starts + to_cost(loop_ns);
@@ -124,6 +126,21 @@ TL_PORTABLE void price(Executor& exec, Spans& spans, const Settings& settings) {
   spans.shares = static_cast<int32_t>(shares);
   spans.tapers = shares > model.workers;
   spans.share_cost = greater<Cost>(ceil_div(total, shares), 1);
+}
+
+/// A share mostly begins inside a column, and so pays for one more start than the axis shows. Spans
+/// whose starts are dear are stretched to match, so that a share holds less of them.
+template <class Executor>
+TL_PORTABLE void add_cost_of_cuts(Executor& exec, Spans& spans, const Shape& shape) {
+  const auto share = static_cast<double>(spans.share_cost);
+  const Cost total = exec.sum(spans.count, [&](int32_t i) {
+    Span& span = spans[i];
+    const double stretch = lesser(static_cast<double>(span.fixed_cost) / share, 1.0);
+    span.column_cost +=
+        static_cast<Cost>(static_cast<double>(span.column_cost - span.fixed_cost) * stretch);
+    return span.column_cost * span.columns(shape);
+  });
+  spans.share_cost = greater<Cost>(ceil_div(total, spans.shares), 1);
 }
 
 }  // namespace detail
@@ -165,8 +182,10 @@ TL_PORTABLE Spans make_spans(Executor& exec, const Forest& forest, const Setting
   };
   for (bool is_first = true;; is_first = false) {
     detail::price(exec, spans, settings);
-    if (!is_first || exec.sum(spans.count, widen) == 0) return spans;
+    if (!is_first || exec.sum(spans.count, widen) == 0) break;
   }
+  if (!settings.batch_invariant) detail::add_cost_of_cuts(exec, spans, shape);
+  return spans;
 }
 
 }  // namespace trunkline::plan

@@ -2,7 +2,7 @@
 //
 // Both work on 32-bit operands, held in `Floats` whatever their bits mean, so that one matrix
 // product serves both. An operand holds kPack neighbours along the axis that the product sums over.
-// A row of K or V is read a chunk at a time, and its dims land in whatever lane order is cheapest;
+// A row of K or V is read a band at a time, and its dims land in whatever lane order is cheapest;
 // q is put in the same order once, and the output back once.
 #pragma once
 
@@ -10,20 +10,20 @@
 
 namespace trunkline::cpu::TL_ISA {
 
-constexpr int kChunkDims = 2 * kLanes;
+constexpr int kBandDims = 2 * kLanes;
 
-/// The number of dims in a chunk is this type, or an int (a multiple of 8) for a row's short last.
-using WholeChunk = Constant<kChunkDims>;
+/// The number of dims in a band is this type, or an int (a multiple of 8) for a row's short last.
+using WholeBand = Constant<kBandDims>;
 
-TL_INLINE int count_chunks(int dim) { return ceil_div(dim, kChunkDims); }
+TL_INLINE int count_bands(int dim) { return ceil_div(dim, kBandDims); }
 
-/// Calls `visit(chunk, dims in it)`.
+/// Calls `visit(band, dims in it)`.
 template <class Visit>
-TL_INLINE void for_each_chunk(int dim, Visit visit) {
-  const int whole = dim / kChunkDims;
-  for (int chunk = 0; chunk < whole; ++chunk) visit(chunk, WholeChunk{});
-  if constexpr (kChunkDims > 8) {
-    if (dim % kChunkDims != 0) visit(whole, dim % kChunkDims);
+TL_INLINE void for_each_band(int dim, Visit visit) {
+  const int whole = dim / kBandDims;
+  for (int band = 0; band < whole; ++band) visit(band, WholeBand{});
+  if constexpr (kBandDims > 8) {
+    if (dim % kBandDims != 0) visit(whole, dim % kBandDims);
   }
 }
 
@@ -72,12 +72,12 @@ struct Widened {
     }
   }
 
-  /// Lane `place` of a chunk's two vectors holds this dim.
+  /// Lane `place` of a band's two vectors holds this dim.
   static constexpr int dim_at(int place) {
     return std::is_same_v<T, Bf16> ? place % kLanes * 2 + place / kLanes : place;
   }
 
-  /// The chunk at `offset` of the kPack tokens `rows`.
+  /// The band at `offset` of the kPack tokens `rows`.
   TL_INLINE static void load_values(const T* const* rows, int64_t offset, int dims, Floats* to) {
     load_key(rows[0] + offset, dims, to);
   }
@@ -142,16 +142,16 @@ TL_INLINE auto with_arithmetic(DType q_dtype, DType kv_dtype, Visit visit) {
   return with_element(kv_dtype, [&]<class T>(T) { return visit(Widened<T>{}); });
 }
 
-/// Operand vectors in a chunk of q or K.
+/// Operand vectors in a band of q or K.
 template <class Math>
 constexpr int kKeyVectors = 2 / Math::kPack;
 
-/// Moves a chunk between its natural order and that of Math::dim_at.
+/// Moves a band between its natural order and that of Math::dim_at.
 template <class Math>
 class LaneOrder {
  public:
-  TL_INLINE static void apply(Floats* chunk) { reorder<dim_at<0>, dim_at<kLanes>>(chunk); }
-  TL_INLINE static void undo(Floats* chunk) { reorder<place_of<0>, place_of<kLanes>>(chunk); }
+  TL_INLINE static void apply(Floats* band) { reorder<dim_at<0>, dim_at<kLanes>>(band); }
+  TL_INLINE static void undo(Floats* band) { reorder<place_of<0>, place_of<kLanes>>(band); }
 
  private:
   template <int kFirst>
@@ -167,10 +167,10 @@ class LaneOrder {
   }
 
   template <int (*kLow)(int), int (*kHigh)(int)>
-  TL_INLINE static void reorder(Floats* chunk) {
-    const Floats low = permute<kLow>(chunk[0], chunk[1]);
-    chunk[1] = permute<kHigh>(chunk[0], chunk[1]);
-    chunk[0] = low;
+  TL_INLINE static void reorder(Floats* band) {
+    const Floats low = permute<kLow>(band[0], band[1]);
+    band[1] = permute<kHigh>(band[0], band[1]);
+    band[0] = low;
   }
 };
 
@@ -192,22 +192,22 @@ TL_INLINE void multiply_add(Floats (&c)[kRows][kVectors], int64_t steps, A a, B 
   }
 }
 
-/// O = O decay + P V, for kRows rows and kChunks chunks of O. A chunk's rows are adjacent, and
-/// chunks lie kChunkStride vectors apart.
-template <class Math, int kUnroll, int kRows, int kChunks, int kChunkStride, class Decay, class P,
+/// O = O decay + P V, for kRows rows and kBands bands of O. A band's rows are adjacent, and
+/// bands lie kBandStride vectors apart.
+template <class Math, int kUnroll, int kRows, int kBands, int kBandStride, class Decay, class P,
           class V, class Aside>
 TL_INLINE void add_values(Floats* o, int steps, Decay decay, P p, V v, Aside aside) {
   const auto at = [o](int row, int i)
-                      TL_LAMBDA { return o + i / 2 * kChunkStride + 2 * row + i % 2; };
+                      TL_LAMBDA { return o + i / 2 * kBandStride + 2 * row + i % 2; };
   // Summing a tile on its own first keeps rounding errors from piling up over a long range.
-  Floats c[kRows][2 * kChunks];
+  Floats c[kRows][2 * kBands];
   TL_UNROLL for (int row = 0; row < kRows; ++row) {
-    TL_UNROLL for (int i = 0; i < 2 * kChunks; ++i) c[row][i] = Floats{};
+    TL_UNROLL for (int i = 0; i < 2 * kBands; ++i) c[row][i] = Floats{};
   }
   multiply_add<Math, kUnroll>(c, steps, p, v, aside);
   TL_UNROLL for (int row = 0; row < kRows; ++row) {
     const float factor = decay(row);
-    TL_UNROLL for (int i = 0; i < 2 * kChunks; ++i) * at(row, i) = *at(row, i) * factor + c[row][i];
+    TL_UNROLL for (int i = 0; i < 2 * kBands; ++i) * at(row, i) = *at(row, i) * factor + c[row][i];
   }
 }
 

@@ -149,25 +149,25 @@ class ItemRows {
     return common;
   }
 
-  /// Writes a row of q as operands, `stride` vectors from one chunk to the next.
+  /// Writes a row of q as operands, `stride` vectors from one band to the next.
   void load_query(const QueryRow& row, int head, Floats* to, int stride) const {
     using T = typename Math::Element;
     const Problem& problem = job_.problem;
     const int dim = problem.shape.qk_dim;
     if (row.token == nullptr) {
-      for (int chunk = 0; chunk < count_chunks(dim); ++chunk) {
-        for (int i = 0; i < kKeyVectors<Math>; ++i) to[chunk * stride + i] = Floats{};
+      for (int band = 0; band < count_bands(dim); ++band) {
+        for (int i = 0; i < kKeyVectors<Math>; ++i) to[band * stride + i] = Floats{};
       }
     } else if (problem.shape.q_dtype == problem.shape.kv_dtype) {
       const T* q = problem.q.at<const T>(row.token->token, q_head(row, head));
-      for_each_chunk(dim, [&](int chunk, auto dims) {
-        Math::load_key(q + chunk * kChunkDims, dims, to + chunk * stride);
+      for_each_band(dim, [&](int band, auto dims) {
+        Math::load_key(q + band * kBandDims, dims, to + band * stride);
       });
     } else if constexpr (Math::kPack == 1) {
       const auto* q = problem.q.at<const float>(row.token->token, q_head(row, head));
-      for_each_chunk(dim, [&](int chunk, auto dims) {
-        Widened<float>::load_key(q + chunk * kChunkDims, dims, to + chunk * stride);
-        LaneOrder<Math>::apply(to + chunk * stride);
+      for_each_band(dim, [&](int band, auto dims) {
+        Widened<float>::load_key(q + band * kBandDims, dims, to + band * stride);
+        LaneOrder<Math>::apply(to + band * stride);
       });
     }
   }
@@ -179,10 +179,10 @@ class ItemRows {
     if (item_.chunking != Chunking::none && row.visible.intersect(part).empty()) return;
     const Shape& shape = job_.problem.shape;
     Floats vector[kMaxDim / kLanes];
-    for (int chunk = 0; chunk < count_chunks(shape.v_dim); ++chunk) {
-      vector[2 * chunk] = o[chunk * stride];
-      vector[2 * chunk + 1] = o[chunk * stride + 1];
-      LaneOrder<Math>::undo(vector + 2 * chunk);
+    for (int band = 0; band < count_bands(shape.v_dim); ++band) {
+      vector[2 * band] = o[band * stride];
+      vector[2 * band + 1] = o[band * stride + 1];
+      LaneOrder<Math>::undo(vector + 2 * band);
     }
     const auto* values = reinterpret_cast<const float*>(vector);
     if (row.token->is_direct()) {

@@ -19,6 +19,7 @@ double peak_flops_per_ns(const Shape& shape) {
 plan::Loop narrow_loop(const Shape& shape) {
   return {.max_rows = kNarrowRows,
           .row_multiple = shape.group() > 2 ? 4 : shape.group(),
+          .least_rows = 1,
           .max_heads = kNarrowHeads,
           .tile_tokens = kNarrowTokens,
           .flops_per_ns = (kRegisters == 32 ? 0.5 : 0.65) * peak_flops_per_ns(shape)};
@@ -27,6 +28,7 @@ plan::Loop narrow_loop(const Shape& shape) {
 plan::Loop wide_loop(const Shape& shape) {
   return {.max_rows = kWideRows,
           .row_multiple = kLanes,
+          .least_rows = 1,
           .max_heads = 1,
           .tile_tokens = kWideTokens / 2,
           .flops_per_ns = 0.8 * peak_flops_per_ns(shape)};

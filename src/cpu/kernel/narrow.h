@@ -20,12 +20,12 @@ class NarrowLoop {
  public:
   NarrowLoop(const Problem& problem, Scratch& scratch)
       : problem_(problem),
-        key_chunks_(count_chunks(problem.shape.qk_dim)),
-        value_chunks_(count_chunks(problem.shape.v_dim)) {
+        key_bands_(count_bands(problem.shape.qk_dim)),
+        value_bands_(count_bands(problem.shape.v_dim)) {
     const int units = lesser(problem.shape.kv_heads, kNarrowHeads) * kMaxBlocks;
     units_ = scratch.take<Unit>(units);
-    q_ = scratch.take<Floats>(units * key_chunks_ * kQueryChunk);
-    o_ = scratch.take<Floats>(units * value_chunks_ * kOutputChunk);
+    q_ = scratch.take<Floats>(units * key_bands_ * kQueryBand);
+    o_ = scratch.take<Floats>(units * value_bands_ * kOutputBand);
   }
 
   /// The items from `item` to `end` are this thread's next.
@@ -47,13 +47,13 @@ class NarrowLoop {
     scout.advance(lesser(kLeadBytes / tile_bytes, kMaxLeadTiles));
 
     for (Tile tile(job, item, item + 1); tile.exists(); tile.advance()) {
-      score(tile, fetching(scout, scout.v, problem_.v, problem_.shape.v_dim, key_chunks_));
+      score(tile, fetching(scout, scout.v, problem_.v, problem_.shape.v_dim, key_bands_));
       const int32_t position = tile.tokens.begin;
       if (!unmasked.covers({position, position + kNarrowTokens})) apply_mask(position);
       absorb();
       scout.advance();
       const Prefetcher keys =
-          fetching(scout, scout.k, problem_.k, problem_.shape.qk_dim, value_chunks_);
+          fetching(scout, scout.k, problem_.k, problem_.shape.qk_dim, value_bands_);
       // NOLINTNEXTLINE(bugprone-branch-clone): alike only where a short sweep is a whole tile
       short_sweeps ? accumulate<kShortSweep>(tile, keys) : accumulate<kNarrowTokens>(tile, keys);
     }
@@ -72,9 +72,9 @@ class NarrowLoop {
   // Where tiles are small, the scout runs several ahead, to cover the memory's latency.
   static constexpr int kLeadBytes = 32768;
   static constexpr int kMaxLeadTiles = 8;
-  static constexpr int kChunkBytes = kChunkDims * sizeof(T);
-  static constexpr int kQueryChunk = kRows * kKeyVectors<Math>;
-  static constexpr int kOutputChunk = kRows * 2;
+  static constexpr int kBandBytes = kBandDims * sizeof(T);
+  static constexpr int kQueryBand = kRows * kKeyVectors<Math>;
+  static constexpr int kOutputBand = kRows * 2;
 
   /// A block of rows under one head.
   struct Unit {
@@ -91,26 +91,26 @@ class NarrowLoop {
       }
       for (int head = 0; head < heads_; ++head) {
         const int unit = head * blocks_ + row / kRows;
-        Floats* q = q_ + unit * key_chunks_ * kQueryChunk + row % kRows * kKeyVectors<Math>;
-        rows.load_query(query, head, q, kQueryChunk);
+        Floats* q = q_ + unit * key_bands_ * kQueryBand + row % kRows * kKeyVectors<Math>;
+        rows.load_query(query, head, q, kQueryBand);
       }
     }
     for (int unit = 0; unit < heads_ * blocks_; ++unit) units_[unit].softmax = {};
-    std::memset(o_, 0, heads_ * blocks_ * value_chunks_ * kOutputChunk * sizeof(Floats));
+    std::memset(o_, 0, heads_ * blocks_ * value_bands_ * kOutputBand * sizeof(Floats));
   }
 
-  /// Spreads one side of `scout` over a sweep that reads `chunks` chunks of each row.
+  /// Spreads one side of `scout` over a sweep that reads `bands` bands of each row.
   Prefetcher fetching(const Tile& scout, const T* const* tokens, const PagedArray& cache, int dim,
-                      int chunks) {
+                      int bands) {
     ahead_.clear();
     if (scout.exists()) ahead_.add(tokens, scout.tokens.size(), cache, scout.heads(), dim);
-    return ahead_.spread_over(heads_ * blocks_ * kNarrowTokens * chunks * kChunkBytes / kCacheLine);
+    return ahead_.spread_over(heads_ * blocks_ * kNarrowTokens * bands * kBandBytes / kCacheLine);
   }
 
-  /// Fetches a line for each line that is read, where each step of a loop reads kChunks chunks.
-  template <int kChunks>
+  /// Fetches a line for each line that is read, where each step of a loop reads kBands bands.
+  template <int kBands>
   TL_INLINE static void fetch_for(int step, Prefetcher& prefetcher) {
-    constexpr int kBytes = kChunks * kChunkBytes;
+    constexpr int kBytes = kBands * kBandBytes;
     if (step * kBytes % kCacheLine < kBytes) {
       prefetcher.fetch<CacheLevel::l1, ceil_div(kBytes, kCacheLine)>();
     }
@@ -125,7 +125,7 @@ class NarrowLoop {
       const Floats* q = q_;
       Unit* unit = units_;
       for (int head = 0; head < heads_; ++head) {
-        for (int block = 0; block < blocks_; ++block, ++unit, q += key_chunks_ * kQueryChunk) {
+        for (int block = 0; block < blocks_; ++block, ++unit, q += key_bands_ * kQueryBand) {
           dot_rows<kVectors>(unit->scores + first, q, keys, head * problem_.k.head_stride,
                              prefetcher);
         }
@@ -138,15 +138,15 @@ class NarrowLoop {
                           Prefetcher& prefetcher) const {
     Floats sums[kVectors][kLanes];
     TL_UNROLL for (int i = 0; i < kVectors * kLanes; ++i) sums[i / kLanes][i % kLanes] = Floats{};
-    for_each_chunk(problem_.shape.qk_dim, [&](int64_t chunk, auto dims) TL_LAMBDA {
+    for_each_band(problem_.shape.qk_dim, [&](int64_t band, auto dims) TL_LAMBDA {
       TL_UNROLL for (int token = 0; token < kVectors * kTokens; ++token) {
         Floats k[kKeyVectors<Math>];
         fetch_for<1>(token, prefetcher);
-        Math::load_key(keys[token] + (offset + chunk * kChunkDims), dims, k);
-        TL_UNROLL for (int i = 0; i < kQueryChunk; ++i) {
+        Math::load_key(keys[token] + (offset + band * kBandDims), dims, k);
+        TL_UNROLL for (int i = 0; i < kQueryBand; ++i) {
           const int row = i / kKeyVectors<Math>;
           Floats& sum = sums[token / kTokens][row * kTokens + token % kTokens];
-          sum = Math::dot(sum, q[chunk * kQueryChunk + i], k[i % kKeyVectors<Math>]);
+          sum = Math::dot(sum, q[band * kQueryBand + i], k[i % kKeyVectors<Math>]);
         }
       }
     });
@@ -192,7 +192,7 @@ class NarrowLoop {
       Floats* o = o_;
       Unit* unit = units_;
       for (int head = 0; head < heads_; ++head) {
-        for (int block = 0; block < blocks_; ++block, ++unit, o += value_chunks_ * kOutputChunk) {
+        for (int block = 0; block < blocks_; ++block, ++unit, o += value_bands_ * kOutputBand) {
           const auto* weights = reinterpret_cast<const float*>(unit->scores);
           add_rows<kSweep>(o, unit->decay, weights + first * kRows / Math::kPack, tile.v + first,
                            head * problem_.v.head_stride, prefetcher);
@@ -207,26 +207,25 @@ class NarrowLoop {
                           const T* const* values, int64_t offset, Prefetcher& prefetcher) const {
     constexpr int kSteps = kSweep / Math::kPack;
     constexpr int kStepsPerVector = kTokens / Math::kPack;
-    const auto add = [&]<int kChunks>(int64_t first, Constant<kChunks>, auto dims) TL_LAMBDA {
-      add_values<Math, kSteps, kRows, kChunks, kOutputChunk>(
-          o + first * kOutputChunk, kSteps, [&](int row) TL_LAMBDA { return decay[row * kTokens]; },
+    const auto add = [&]<int kBands>(int64_t first, Constant<kBands>, auto dims) TL_LAMBDA {
+      add_values<Math, kSteps, kRows, kBands, kOutputBand>(
+          o + first * kOutputBand, kSteps, [&](int row) TL_LAMBDA { return decay[row * kTokens]; },
           [&](int row, int64_t step) TL_LAMBDA {
             return weights[(step / kStepsPerVector * kRows + row) * kStepsPerVector +
                            step % kStepsPerVector];
           },
           [&](int64_t step, Floats* v) TL_LAMBDA {
-            TL_UNROLL for (int i = 0; i < kChunks; ++i) {
-              Math::load_values(values + step * Math::kPack, offset + (first + i) * kChunkDims,
-                                dims, v + 2 * i);
+            TL_UNROLL for (int i = 0; i < kBands; ++i) {
+              Math::load_values(values + step * Math::kPack, offset + (first + i) * kBandDims, dims,
+                                v + 2 * i);
             }
           },
-          [&](int step) TL_LAMBDA { fetch_for<kChunks * Math::kPack>(step, prefetcher); });
+          [&](int step) TL_LAMBDA { fetch_for<kBands * Math::kPack>(step, prefetcher); });
     };
     const int dim = problem_.shape.v_dim;
     for_each_block<lesser(kAccumulators / kRows / 2, 4)>(
-        dim / kChunkDims,
-        [&](int first, auto chunks) TL_LAMBDA { add(first, chunks, WholeChunk{}); });
-    if (dim % kChunkDims != 0) add(dim / kChunkDims, Constant<1>{}, dim % kChunkDims);
+        dim / kBandDims, [&](int first, auto bands) TL_LAMBDA { add(first, bands, WholeBand{}); });
+    if (dim % kBandDims != 0) add(dim / kBandDims, Constant<1>{}, dim % kBandDims);
   }
 
   void finish(const ItemRows<Math>& rows, Range tokens) const {
@@ -238,19 +237,19 @@ class NarrowLoop {
         const LaneSoftmax& softmax = units_[unit].softmax;
         rows.finish(query, head, tokens,
                     {softmax.max[lane], sum_across<kTokens>(softmax.sum)[lane]},
-                    o_ + unit * value_chunks_ * kOutputChunk + row % kRows * 2, kOutputChunk);
+                    o_ + unit * value_bands_ * kOutputBand + row % kRows * 2, kOutputBand);
       }
     }
   }
 
   const Problem& problem_;
-  int key_chunks_;
-  int value_chunks_;
+  int key_bands_;
+  int value_bands_;
   int heads_ = 0;
   int blocks_ = 0;
   Unit* units_;  // [head][block]
-  Floats* q_;    // [unit][chunk][row]
-  Floats* o_;    // [unit][chunk][row]
+  Floats* q_;    // [unit][band][row]
+  Floats* o_;    // [unit][band][row]
   LaneMask masks_[kMaxBlocks];
   PrefetchList<kNarrowHeads * kNarrowTokens> ahead_;
 };

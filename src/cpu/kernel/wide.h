@@ -18,13 +18,13 @@ class WideLoop {
  public:
   WideLoop(const Problem& problem, Scratch& scratch)
       : problem_(problem),
-        key_vectors_(count_chunks(problem.shape.qk_dim) * kKeyVectors<Math>),
-        value_chunks_(count_chunks(problem.shape.v_dim)),
+        key_vectors_(count_bands(problem.shape.qk_dim) * kKeyVectors<Math>),
+        value_bands_(count_bands(problem.shape.v_dim)),
         q_(scratch.take<Floats>(kWideRows * key_vectors_)),
         k_(scratch.take<Floats>(kWideTokens * key_vectors_)),
-        v_(scratch.take<Floats>(value_chunks_ * kValueStride)),
+        v_(scratch.take<Floats>(value_bands_ * kValueStride)),
         s_(scratch.take<Floats>(kWideTokens * kPanelVectors)),
-        o_(scratch.take<Floats>(value_chunks_ * kOutputStride)) {}
+        o_(scratch.take<Floats>(value_bands_ * kOutputStride)) {}
 
   /// The items from `item` to `end` are this thread's next.
   void run(const Job& job, const WorkItem* item, const WorkItem* end) {
@@ -62,7 +62,7 @@ class WideLoop {
   static constexpr int kAccumulators = kRegisters * 3 / 4;
   static constexpr int kPanelVectors = kRegisters == 32 ? 4 : 3;
   static constexpr int kValueRows = 6;
-  static constexpr int kValueChunks = kAccumulators / kValueRows / 2;
+  static constexpr int kValueBands = kAccumulators / kValueRows / 2;
   static constexpr int kUnroll = 4;
   static constexpr int kStepsPerFetch = lesser(32 / (kLanes * Math::kPack), kUnroll);
   static constexpr int kRowVectors = kWideRows / kLanes;
@@ -94,8 +94,8 @@ class WideLoop {
 
   void clear(int rows, int row_vectors) {
     for (int vector = 0; vector < row_vectors; ++vector) softmax_[vector] = {};
-    for (int chunk = 0; chunk < value_chunks_; ++chunk) {
-      std::memset(o_ + chunk * kOutputStride, 0, 2 * rows * sizeof(Floats));
+    for (int band = 0; band < value_bands_; ++band) {
+      std::memset(o_ + band * kOutputStride, 0, 2 * rows * sizeof(Floats));
     }
   }
 
@@ -124,8 +124,8 @@ class WideLoop {
       Floats* to = k_ + token * key_vectors_;
       keys_[token] = kKeysInPlace ? static_cast<const void*>(from) : to;
       if constexpr (kKeysInPlace) continue;
-      for_each_chunk(problem_.shape.qk_dim, [&](int64_t chunk, auto dims) TL_LAMBDA {
-        Math::load_key(from + chunk * kChunkDims, dims, to + chunk * kKeyVectors<Math>);
+      for_each_band(problem_.shape.qk_dim, [&](int64_t band, auto dims) TL_LAMBDA {
+        Math::load_key(from + band * kBandDims, dims, to + band * kKeyVectors<Math>);
       });
     }
   }
@@ -134,8 +134,8 @@ class WideLoop {
     for (int step = 0; step < tokens / Math::kPack; ++step) {
       const T* const from[] = {tile.v[step * Math::kPack], tile.v[(step + 1) * Math::kPack - 1]};
       Floats* to = v_ + 2 * step;
-      for_each_chunk(problem_.shape.v_dim, [&](int64_t chunk, auto dims) TL_LAMBDA {
-        Math::load_values(from, chunk * kChunkDims, dims, to + chunk * kValueStride);
+      for_each_band(problem_.shape.v_dim, [&](int64_t band, auto dims) TL_LAMBDA {
+        Math::load_values(from, band * kBandDims, dims, to + band * kValueStride);
       });
     }
   }
@@ -148,7 +148,7 @@ class WideLoop {
       ahead_.add(next.k + first, next.tokens.size(), problem_.k, 1, problem_.shape.qk_dim);
       ahead_.add(next.v + first, next.tokens.size(), problem_.v, 1, problem_.shape.v_dim);
     }
-    const int dots = scores * (key_vectors_ + value_chunks_ * kKeyVectors<Math>);
+    const int dots = scores * (key_vectors_ + value_bands_ * kKeyVectors<Math>);
     prefetcher_ = ahead_.spread_over(dots / (kAccumulators * kStepsPerFetch) * 7 / 8 + 1);
   }
 
@@ -230,17 +230,17 @@ class WideLoop {
   /// O = O decay + P V, for the panel's `rows` rows from `first_row`
   TL_NOINLINE void accumulate(int first_row, int rows, int tokens, const float* decay) {
     Prefetcher prefetcher = prefetcher_;
-    for_each_block<kValueChunks>(
-        value_chunks_, [&]<int kChunks>(int chunk, Constant<kChunks>) TL_LAMBDA {
-          const Floats* v = v_ + chunk * kValueStride;
+    for_each_block<kValueBands>(
+        value_bands_, [&]<int kBands>(int band, Constant<kBands>) TL_LAMBDA {
+          const Floats* v = v_ + band * kValueStride;
           for_each_block<kValueRows>(rows, [&]<int kRows>(int row, Constant<kRows>) TL_LAMBDA {
             const float* p = reinterpret_cast<const float*>(s_) + row;
-            add_values<Math, kUnroll, kRows, kChunks, kOutputStride>(
-                o_ + chunk * kOutputStride + 2 * (first_row + row), tokens / Math::kPack,
+            add_values<Math, kUnroll, kRows, kBands, kOutputStride>(
+                o_ + band * kOutputStride + 2 * (first_row + row), tokens / Math::kPack,
                 [&](int i) TL_LAMBDA { return decay[row + i]; },
                 [&](int i, int64_t step) TL_LAMBDA { return p[step * kPanelVectors * kLanes + i]; },
                 [&](int64_t step, Floats* b) TL_LAMBDA {
-                  TL_UNROLL for (int i = 0; i < 2 * kChunks; ++i) {
+                  TL_UNROLL for (int i = 0; i < 2 * kBands; ++i) {
                     b[i] = v[i / 2 * kValueStride + 2 * step + i % 2];
                   }
                 },
@@ -255,12 +255,12 @@ class WideLoop {
 
   const Problem& problem_;
   int key_vectors_;
-  int value_chunks_;
+  int value_bands_;
   Floats* q_;  // [panel][step][vector of rows]
   Floats* k_;  // [token][vector of dims]
-  Floats* v_;  // [chunk][step][2]
+  Floats* v_;  // [band][step][2]
   Floats* s_;  // [token][vector of rows]
-  Floats* o_;  // [chunk][row][2]
+  Floats* o_;  // [band][row][2]
   const void* keys_[kWideTokens];
   LaneSoftmax softmax_[kRowVectors];
   LaneMask masks_[kRowVectors];

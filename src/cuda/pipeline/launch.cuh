@@ -33,6 +33,7 @@ struct Speeds {
   double narrow_flops_per_ns;
   double wide_flops_per_ns;
   double bytes_per_ns;  ///< the most that it can pull
+  int32_t wide_row_multiple = kWarpRows;
 };
 
 template <class Config>
@@ -43,11 +44,14 @@ plan::CostModel cost_model(const Shape& shape, const Hardware& hardware, const S
   const int32_t narrow_rows = 2 * shape.kv_heads > Config::kNarrowHeads ? kWarpRows : 0;
   return {.narrow = {.max_rows = narrow_rows,
                      .row_multiple = kWarpRows,
+                     .least_rows = kWarpRows,
                      .max_heads = Config::kNarrowHeads,
                      .tile_tokens = Config::tile_tokens(true),
                      .flops_per_ns = speeds.narrow_flops_per_ns * useful},
           .wide = {.max_rows = Config::kMathGroups * kGroupRows,
-                   .row_multiple = kGroupRows,
+                   .row_multiple = speeds.wide_row_multiple,
+                   // One group alone leaves the tensor cores idle during its softmax.
+                   .least_rows = Config::kMathGroups == 1 ? kGroupRows : kGroupRows * 5 / 4,
                    .max_heads = 1,
                    .tile_tokens = Config::tile_tokens(false),
                    .flops_per_ns = speeds.wide_flops_per_ns * useful},
@@ -59,7 +63,8 @@ plan::CostModel cost_model(const Shape& shape, const Hardware& hardware, const S
           .alone_bytes_per_ns = speeds.bytes_per_ns,
           .reread_bytes_per_ns = speeds.bytes_per_ns,
           .state_bytes_per_ns = speeds.bytes_per_ns,
-          .item_ns = 300};
+          .item_ns = 300,
+          .hidden_rows = Config::kMathGroups == 1 ? 0 : kGroupRows};
 }
 
 }  // namespace trunkline::cuda

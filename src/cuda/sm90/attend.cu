@@ -58,9 +58,11 @@ auto* kernel_for(const Shape& shape) {
 plan::CostModel prepare(const Shape& shape, const Hardware& hardware) {
   return with_config<Config>(shape, [&]<class Chosen>(Chosen) {
     allow_shared_bytes(kernel_for<Chosen>(shape), sizeof(Shared<Chosen>));
-    return cost_model<Chosen>(
-        shape, hardware,
-        {.narrow_flops_per_ns = 2000, .wide_flops_per_ns = 4700, .bytes_per_ns = 55});
+    return cost_model<Chosen>(shape, hardware,
+                              {.narrow_flops_per_ns = 2000,
+                               .wide_flops_per_ns = 4700,
+                               .bytes_per_ns = 55,
+                               .wide_row_multiple = kGroupRows});
   });
 }
 
