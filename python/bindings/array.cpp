@@ -9,8 +9,6 @@
 #include <string>
 #include <vector>
 
-#include "trunkline/trunkline.h"
-
 namespace trunkline::python {
 namespace {
 
@@ -79,6 +77,28 @@ struct BFloat16Bits {
   nb::object array;
 };
 
+nb::ndarray<nb::ro> import_array(const char* name, nb::handle source, Borrowed::Access access) {
+  if (nb::isinstance<BFloat16Bits>(source)) source = nb::inst_ptr<BFloat16Bits>(source)->array;
+  nb::ndarray<nb::ro> array;
+  if (access == Borrowed::Access::write) {
+    nb::ndarray<> writable;
+    if (nb::try_cast(source, writable, false)) array = nb::ndarray<nb::ro>(writable);
+  } else {
+    nb::try_cast(source, array, false);
+  }
+  if (!array.is_valid()) refuse_object(name, source);
+  return array;
+}
+
+bool is_contiguous(const nb::ndarray<nb::ro>& array) {
+  std::int64_t elements = 1;
+  for (size_t axis = array.ndim(); axis-- > 0;) {
+    if (array.shape(axis) > 1 && array.stride(axis) != elements) return array.size() == 0;
+    elements *= static_cast<std::int64_t>(array.shape(axis));
+  }
+  return true;
+}
+
 /// Contiguous memory on the CPU or a GPU.
 class Allocation {
  public:
@@ -115,16 +135,9 @@ class Allocation {
 
 }  // namespace
 
-Borrowed::Borrowed(const char* name, nb::handle source, Access access) {
+Borrowed::Borrowed(const char* name, nb::handle source, Access access)
+    : array_(import_array(name, source, access)) {
   const bool is_bfloat16 = nb::isinstance<BFloat16Bits>(source);
-  const nb::handle array = is_bfloat16 ? nb::inst_ptr<BFloat16Bits>(source)->array : source;
-  if (access == Access::write) {
-    nb::ndarray<> writable;
-    if (nb::try_cast(array, writable, false)) array_ = nb::ndarray<nb::ro>(writable);
-  } else {
-    nb::try_cast(array, array_, false);
-  }
-  if (!array_.is_valid()) refuse_object(name, array);
   if (array_.ndim() > View::kMaxRank) {
     throw std::invalid_argument(name + (" has " + std::to_string(array_.ndim())) +
                                 " dimensions, but no argument has more than 4. Index the others, "
@@ -137,6 +150,15 @@ Borrowed::Borrowed(const char* name, nb::handle source, Access access) {
            .rank = static_cast<int>(array_.ndim())};
   std::copy_n(array_.shape_ptr(), view_.rank, view_.shape.begin());
   std::copy_n(array_.stride_ptr(), view_.rank, view_.strides.begin());
+}
+
+BorrowedBuffer::BorrowedBuffer(const char* name, nb::handle source)
+    : array_(import_array(name, source, Borrowed::Access::write)),
+      buffer_{const_cast<void*>(array_.data()), array_.nbytes(), read_device(name, array_)} {
+  if (!is_contiguous(array_)) {
+    throw std::invalid_argument(name + std::string(" has gaps or is transposed. Pass a contiguous "
+                                                   "array, such as a slice of a vector of bytes."));
+  }
 }
 
 DType dtype_named(std::string_view name) {

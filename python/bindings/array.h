@@ -4,7 +4,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
-#include "trunkline/view.h"
+#include "trunkline/trunkline.h"
 
 namespace trunkline::python {
 
@@ -25,6 +25,18 @@ class Borrowed {
  private:
   nb::ndarray<nb::ro> array_;
   MutableView view_;
+};
+
+/// Likewise for scratch memory: a writable, contiguous array of any dtype and rank.
+class BorrowedBuffer {
+ public:
+  BorrowedBuffer(const char* name, nb::handle source);
+
+  const Buffer& buffer() const { return buffer_; }
+
+ private:
+  nb::ndarray<nb::ro> array_;
+  Buffer buffer_;
 };
 
 DType dtype_named(std::string_view name);

@@ -2,12 +2,13 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
 #include <unistd.h>
 
-#include <algorithm>
+#include <optional>
+#include <utility>
 
 #include "array.h"
+#include "options.h"
 #include "records.h"
 #include "trunkline/trunkline.h"
 
@@ -55,16 +56,18 @@ struct BorrowedInputs {
 
 struct BorrowedBatch {
   Borrowed block_table, seq_lens;
-  std::optional<Borrowed> cu_seqlens_q;
+  std::optional<Borrowed> cu_seqlens_q, page_indptr;
 
   explicit BorrowedBatch(const nb::tuple& arrays)
       : block_table("block_table", arrays[0]),
         seq_lens("seq_lens", arrays[1]),
-        cu_seqlens_q(borrow_optional("cu_seqlens_q", arrays[2], Access::read)) {}
+        cu_seqlens_q(borrow_optional("cu_seqlens_q", arrays[2], Access::read)),
+        page_indptr(borrow_optional("page_indptr", arrays[3], Access::read)) {}
 
   Batch views() const {
     Batch batch{block_table.view(), seq_lens.view()};
     if (cu_seqlens_q) batch.cu_seqlens_q = cu_seqlens_q->view();
+    if (page_indptr) batch.page_indptr = page_indptr->view();
     return batch;
   }
 };
@@ -84,72 +87,60 @@ struct BorrowedOutputs {
   }
 };
 
-/// Where nanobind would print the whole signature, this names the one option that is wrong.
-template <class T>
-T read_option(const char* name, nb::handle value, const char* expected) {
-  T option{};
-  if (nb::try_cast(value, option)) return option;
-  throw TypeError(name + std::string(" is ") + nb::repr(value).c_str() + ". Give " + expected +
-                  ".");
-}
-
-bool read_flag(const char* name, nb::handle value) {
-  // None would be false, though both flags default to true.
-  if (value.is_none()) throw TypeError(name + std::string(" is None. Give True or False."));
-  return static_cast<bool>(nb::bool_(value));
-}
-
-PlanOptions read_plan_options(const nb::tuple& options) {
-  const char* two_bounds = "two integers (left, right), with -1 for no bound";
-  const auto window = read_option<std::vector<std::int64_t>>("window", options[2], two_bounds);
-  if (window.size() != 2) {
-    throw std::invalid_argument(std::string("window is ") + nb::repr(options[2]).c_str() +
-                                ". Give " + two_bounds + ".");
-  }
-  return {.share = read_flag("share", options[0]),
-          .causal = read_flag("causal", options[1]),
-          .window = {window[0], window[1]},
-          .num_splits = read_option<int>("num_splits", options[3], "a small integer")};
-}
-
-RunOptions read_run_options(nb::handle scale) {
-  if (scale.is_none()) return {};
-  return {read_option<double>("scale", scale, "a number, or None for 1 / sqrt(qk_dim)")};
-}
+struct PlanAndWorkspace {
+  std::optional<BorrowedBuffer> workspace;
+  Plan plan;
+};
 
 // NOLINTNEXTLINE(performance-no-int-to-ptr): that is how Python libraries hand streams around
 Stream as_stream(std::uintptr_t handle) { return reinterpret_cast<Stream>(handle); }
 
-void bind_attention(nb::module_& module) {
-  nb::class_<Plan>(module, "Plan")
+template <auto kQuestion>
+auto ask(const PlanAndWorkspace& self, std::uintptr_t stream) {
+  const WithoutGil released;
+  return (self.plan.*kQuestion)(as_stream(stream));
+}
+
+void bind_plan(nb::module_& module) {
+  nb::class_<PlanAndWorkspace>(module, "Plan")
       .def("__init__",
-           [](Plan* self, const nb::tuple& inputs, const nb::tuple& batch, const nb::tuple& options,
-              std::uintptr_t stream) {
+           [](PlanAndWorkspace* self, const nb::tuple& inputs, const nb::tuple& batch,
+              const nb::tuple& options, std::uintptr_t stream) {
              const BorrowedInputs in(inputs);
              const BorrowedBatch requests(batch);
-             const PlanOptions plan_options = read_plan_options(options);
+             BorrowedPlanOptions chosen(options);
              const WithoutGil released;
-             new (self) Plan(in.views(), requests.views(), plan_options, as_stream(stream));
+             Plan plan(in.views(), requests.views(), chosen.options, as_stream(stream));
+             new (self) PlanAndWorkspace{std::move(chosen.workspace), std::move(plan)};
            })
       .def("update",
-           [](Plan& self, const nb::tuple& batch, std::uintptr_t stream) {
+           [](PlanAndWorkspace& self, const nb::tuple& batch, std::uintptr_t stream) {
              const BorrowedBatch requests(batch);
              const WithoutGil released;
-             self.update(requests.views(), as_stream(stream));
+             self.plan.update(requests.views(), as_stream(stream));
            })
       .def(
           "run",
-          [](Plan& self, const nb::tuple& inputs, const nb::tuple& outputs, nb::handle scale,
-             std::uintptr_t stream) {
+          [](PlanAndWorkspace& self, const nb::tuple& inputs, const nb::tuple& outputs,
+             nb::handle scale, std::uintptr_t stream) {
             const BorrowedInputs in(inputs);
             const BorrowedOutputs out(outputs);
             const RunOptions options = read_run_options(scale);
             const WithoutGil released;
-            self.run(in.views(), out.views(), options, as_stream(stream));
+            self.plan.run(in.views(), out.views(), options, as_stream(stream));
           },
           "inputs"_a, "outputs"_a, "scale"_a.none(), "stream"_a)
-      .def("stats", &Plan::stats, nb::call_guard<WithoutGil>())
-      .def("describe", &Plan::describe, nb::call_guard<WithoutGil>());
+      .def("check", &ask<&Plan::check>)
+      .def("stats", &ask<&Plan::stats>)
+      .def("describe", &ask<&Plan::describe>);
+}
+
+void bind_calls(nb::module_& module) {
+  module.def("workspace_bytes",
+             [](const nb::tuple& inputs, const nb::tuple& batch, const nb::tuple& options) {
+               return workspace_bytes(BorrowedInputs(inputs).views(), BorrowedBatch(batch).views(),
+                                      BorrowedPlanOptions(options).options);
+             });
 
   module.def(
       "paged_attention",
@@ -158,10 +149,10 @@ void bind_attention(nb::module_& module) {
         const BorrowedInputs in(inputs);
         const BorrowedBatch requests(batch);
         const BorrowedOutputs out(outputs);
-        const PlanOptions plan_options = read_plan_options(options);
+        const BorrowedPlanOptions chosen(options);
         const RunOptions run_options = read_run_options(scale);
         const WithoutGil released;
-        paged_attention(in.views(), requests.views(), out.views(), plan_options, run_options,
+        paged_attention(in.views(), requests.views(), out.views(), chosen.options, run_options,
                         as_stream(stream));
       },
       "inputs"_a, "batch"_a, "outputs"_a, "options"_a, "scale"_a.none(), "stream"_a);
@@ -189,18 +180,19 @@ void bind_machine(nb::module_& module) {
   module.def("info", &info, "The devices, instruction set and threads in use.");
   module.def(
       "set_num_threads",
-      [](nb::handle threads) {
-        set_num_threads(read_option<int>("threads", threads, "a small integer"));
-      },
+      [](nb::handle threads) { set_num_threads(read_integer("threads", threads)); },
       "threads"_a.none(),
       "Limits the threads of CPU calls. 0 follows OMP_NUM_THREADS and PyTorch.");
   module.def(
-      "set_isa",
-      [](nb::handle isa) {
-        set_isa(isa.is_none() ? ""
-                              : read_option<std::string>("isa", isa, "a name from info().isas"));
-      },
+      "set_isa", [](nb::handle isa) { set_isa(read_name("isa", isa, "a name from info().isas")); },
       "isa"_a.none(), "Chooses one of info().isas for new plans. None restores the default.");
+  module.def(
+      "set_gpu_kernel",
+      [](nb::handle kernel) {
+        set_gpu_kernel(read_name("kernel", kernel, "'sm80', 'sm90' or None"));
+      },
+      "kernel"_a.none(),
+      "'sm80' makes new plans use that kernel on Hopper too. None restores the default.");
 
   module.def("measure_read_bytes_per_second",
              [](const nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>& memory) {
@@ -222,9 +214,12 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param): the 
       PyErr_SetString(PyExc_TypeError, type_error.what());
     }
   });
+  // PyTorch's caches can hold a plan's handle, and so the plan, past the interpreter's exit.
+  nanobind::set_leak_warnings(false);
   module.attr("__version__") = TL_VERSION;
   python::bind_arrays(module);
   python::bind_records(module);
-  python::bind_attention(module);
+  python::bind_plan(module);
+  python::bind_calls(module);
   python::bind_machine(module);
 }

@@ -51,14 +51,15 @@ void bind_records(nb::module_& module) {
       .field("work_items", &PlanStats::work_items, "Pieces that the work is cut into.")
       .field("workers", &PlanStats::workers, "Threads or SMs in use.")
       .field("workspace_bytes", &PlanStats::workspace_bytes, "Memory for partial states.")
-      .field("kernel", &PlanStats::kernel, "An instruction set, or 'sm90'.");
+      .field("kernel", &PlanStats::kernel, "An instruction set, 'sm90' or 'sm80'.");
 
   Record<GpuInfo>(module, "GpuInfo", "A CUDA device.")
       .field("name", &GpuInfo::name, "As the driver gives it.")
       .field("compute_capability", &GpuInfo::compute_capability, "90 for Hopper.")
       .field("sms", &GpuInfo::sms, "Streaming multiprocessors.")
       .field("memory_bytes", &GpuInfo::memory_bytes, "In total.")
-      .field("supported", &GpuInfo::supported, "Whether this build has kernels for it.");
+      .field("supported", &GpuInfo::supported, "Whether this build has kernels for it.")
+      .field("kernel", &GpuInfo::kernel, "That new plans use: 'sm90', 'sm80', or '' if none.");
 
   Record<Info>(module, "Info", "The machine, and what trunkline uses of it.")
       .field("version", &Info::version, "Of trunkline.")

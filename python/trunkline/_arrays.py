@@ -107,6 +107,15 @@ class _NumPy(_NativeKind):
         return np.empty(shape, np.float32 if float32 else like.dtype)
 
 
+def refuse_gradient(torch: Any, name: str) -> None:
+    """For a tensor that requires grad, which is harmless while grad mode is off."""
+    if torch.is_grad_enabled():
+        raise ValueError(
+            f"{name} requires grad, but this call has no backward pass. "
+            f"Use torch.no_grad() or torch.inference_mode(), or pass {name}.detach()."
+        )
+
+
 class _Torch(_NativeKind):
     def __init__(self, torch: Any) -> None:
         self._torch = torch
@@ -114,11 +123,8 @@ class _Torch(_NativeKind):
         self._to_dlpack = torch.utils.dlpack.to_dlpack
 
     def export(self, name: str, array: Array) -> object:
-        if array.requires_grad and self._torch.is_grad_enabled():
-            raise ValueError(
-                f"{name} requires grad, but this call has no backward pass. "
-                f"Use torch.no_grad() or torch.inference_mode(), or pass {name}.detach()."
-            )
+        if array.requires_grad:
+            refuse_gradient(self._torch, name)
         if array.is_neg():
             raise ValueError(f"{name} is negated lazily. Pass {name}.resolve_neg().")
         try:

@@ -1,25 +1,39 @@
 """The public calls. They convert and allocate; the C++ API checks."""
 
+import sys
 from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar, cast
 
-from trunkline import _core
-from trunkline._arrays import KINDS, Array, export, export_indices, mark_written
+from trunkline import _arguments, _core
+from trunkline._arrays import KINDS, Array, mark_written
+from trunkline._handles import make_handle
 
-
-def _inputs(q: Array, k_cache: Array, v_cache: Array) -> tuple[object, ...]:
-    return export("q", q), export("k_cache", k_cache), export("v_cache", v_cache)
-
-
-def _batch(block_table: Array, seq_lens: Array, cu_seqlens_q: Array | None) -> tuple[object, ...]:
-    return (
-        export_indices("block_table", block_table),
-        export_indices("seq_lens", seq_lens),
-        export_indices("cu_seqlens_q", cu_seqlens_q),
-    )
+_Capacity: TypeAlias = tuple[int, int] | tuple[int, int, int]
+_Result = TypeVar("_Result")
 
 
-def _stream(like: Array) -> int:
-    return KINDS[type(like)].stream_getter(like)()
+def _is_traced() -> bool:
+    """Whether torch.compile or torch.export is recording this call."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_compiling()
+
+
+def _is_tensor(array: Array) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(array, torch.Tensor)
+
+
+def _torch_ops() -> Any:
+    from trunkline import torch_ops  # which imports PyTorch
+
+    return torch_ops
+
+
+def _untraced(function: Callable[..., _Result], *arguments: object) -> _Result:
+    """For calls that no operator stands for. torch.compile breaks its graph around them."""
+    if _is_traced():
+        return cast(_Result, _torch_ops().call_outside_the_graph(function, *arguments))
+    return function(*arguments)
 
 
 def _out_shape(q: Array, v_cache: Array) -> tuple[int, ...]:
@@ -27,22 +41,18 @@ def _out_shape(q: Array, v_cache: Array) -> tuple[int, ...]:
 
 
 def _with_outputs(
-    call: Callable[[tuple[object, ...]], None],
+    call: Callable[[_arguments.Group], None],
     name: str,
     like: Array,
-    shape: Callable[[], tuple[int, ...]],
+    shape: tuple[int, ...],
     out: Array | None,
     return_lse: bool,
 ) -> Array:
     """Allocates the results that the caller did not bring, as `like`, and has `call` fill them."""
-    if out is not None and not return_lse:
-        call((export("out", out), None))
-        mark_written(out)
-        return out
-    kind, sizes = KINDS[type(like)], shape()
-    result = kind.empty(name, like, sizes, float32=False) if out is None else out
-    lse = kind.empty(name, like, sizes[:2], float32=True) if return_lse else None
-    call((export("out", result), export("lse", lse)))
+    kind = KINDS[type(like)]
+    result = kind.empty(name, like, shape, float32=False) if out is None else out
+    lse = kind.empty(name, like, shape[:2], float32=True) if return_lse else None
+    call(_arguments.outputs(result, lse))
     if out is None:
         result = kind.finish(like, result)
     else:
@@ -58,11 +68,15 @@ def paged_attention(
     seq_lens: Array,
     *,
     cu_seqlens_q: Array | None = None,
+    page_indptr: Array | None = None,
     scale: float | None = None,
     causal: bool = True,
     window: tuple[int, int] = (-1, -1),
     share: bool = True,
     num_splits: int = 0,
+    batch_invariant: bool = False,
+    sm_margin: int = 0,
+    workspace: Array | None = None,
     out: Array | None = None,
     return_lse: bool = False,
 ) -> Array:
@@ -78,11 +92,18 @@ def paged_attention(
         block_table: [batch, max_pages], int32 or int64. Entries that no query sees are ignored.
         seq_lens: [batch], including the query tokens, which are the last of their sequence.
         cu_seqlens_q: [batch + 1], where each request's tokens start in q. None: one token each.
+        page_indptr: [batch + 1]. With it, `block_table` is a vector, and request i's pages are
+            its entries from page_indptr[i] up to page_indptr[i + 1] (CSR).
         scale: Multiplies q.k. None: 1 / sqrt(qk_dim).
         causal: Whether a query is kept from seeing later tokens.
         window: A query at position p sees keys p - left to p + right. -1 is no bound.
         share: False reads every request's pages separately.
         num_splits: Cuts every KV range into this many parts. 0 leaves it to the planner.
+        batch_invariant: A query's bits then depend on nothing but its own q and the K and V that
+            it sees: not on the rest of the batch, nor on threads or SMs.
+        sm_margin: SMs to leave to other kernels. The CPU ignores it.
+        workspace: Scratch memory on q's device: a contiguous array of any dtype, of
+            `workspace_bytes` or more. None: trunkline's own.
         out: Where to write the result, in q's dtype or float32. It may be q itself.
         return_lse: Also return the log-sum-exp: float32 [tokens, q_heads], in natural log.
 
@@ -91,23 +112,31 @@ def paged_attention(
         key gives zeros and -inf.
 
     Raises:
-        ValueError, TypeError: For a bad argument. Nothing has been written.
+        ValueError, TypeError: For a bad argument. Nothing has been written. A bad length, page id
+            or offset that lies on a GPU cannot raise: its rows come out NaN.
     """
-    inputs, batch = _inputs(q, k_cache, v_cache), _batch(block_table, seq_lens, cu_seqlens_q)
-    options = share, causal, window, num_splits
+    tables = block_table, seq_lens, cu_seqlens_q, page_indptr
+    choices = share, causal, window, num_splits, batch_invariant, sm_margin
+    if _is_traced() and _is_tensor(q):
+        return _torch_ops().paged_attention(
+            (q, k_cache, v_cache), tables, choices, workspace, scale, out, return_lse
+        )
+    inputs, batch = _arguments.inputs(q, k_cache, v_cache), _arguments.batch(*tables)
+    options = _arguments.plan_options(*choices, None, workspace)
 
-    def call(outputs: tuple[object, ...]) -> None:
-        _core.paged_attention(inputs, batch, outputs, options, scale, _stream(q))
+    def call(outputs: _arguments.Group) -> None:
+        _core.paged_attention(inputs, batch, outputs, options, scale, _arguments.stream(q))
 
-    return _with_outputs(call, "q", q, lambda: _out_shape(q, v_cache), out, return_lse)
+    return _with_outputs(call, "q", q, _out_shape(q, v_cache), out, return_lse)
 
 
 class Plan:
     """The schedule of one step, made by `plan`. Printing it shows the sharing that it found."""
 
-    def __init__(self, core: _core.Plan, stream: Callable[[], int]) -> None:
+    def __init__(self, core: _core.Plan, stream: Callable[[], int], handle: Array | None) -> None:
         self._core = core
         self._stream = stream
+        self._handle = handle
 
     def run(
         self,
@@ -120,26 +149,55 @@ class Plan:
         return_lse: bool = False,
     ) -> Array:
         """Attention for one layer. Arguments and result are as in `paged_attention`."""
-        inputs = _inputs(q, k_cache, v_cache)
+        if self._handle is not None and _is_traced() and _is_tensor(q):
+            return _torch_ops().run(self._handle, (q, k_cache, v_cache), scale, out, return_lse)
+        inputs = _arguments.inputs(q, k_cache, v_cache)
+        if out is not None and not return_lse:  # an engine's call for each layer, so kept short
+            self._core.run(inputs, _arguments.outputs(out, None), scale, self._stream())
+            KINDS[type(out)].mark_written(out)
+            return out
 
-        def call(outputs: tuple[object, ...]) -> None:
+        def call(outputs: _arguments.Group) -> None:
             self._core.run(inputs, outputs, scale, self._stream())
 
-        return _with_outputs(call, "q", q, lambda: _out_shape(q, v_cache), out, return_lse)
+        return _with_outputs(call, "q", q, _out_shape(q, v_cache), out, return_lse)
 
     def update(
-        self, block_table: Array, seq_lens: Array, *, cu_seqlens_q: Array | None = None
+        self,
+        block_table: Array,
+        seq_lens: Array,
+        *,
+        cu_seqlens_q: Array | None = None,
+        page_indptr: Array | None = None,
     ) -> None:
-        """Plans another batch, of any size, in place. After an error the old one stays planned."""
-        self._core.update(_batch(block_table, seq_lens, cu_seqlens_q), self._stream())
+        """Plans another batch in place. After an error the old one stays planned.
+
+        With a `capacity` and a batch on the GPU, this allocates nothing and waits for nothing.
+        Without a `capacity`, the plan grows as needed until a CUDA graph captures it.
+        """
+        if self._handle is not None and _is_traced():
+            _torch_ops().update(self._handle, (block_table, seq_lens, cu_seqlens_q, page_indptr))
+            return
+        batch = _arguments.batch(block_table, seq_lens, cu_seqlens_q, page_indptr)
+        self._core.update(batch, self._stream())
+
+    def check(self) -> None:
+        """Raises ValueError for the first bad value of a batch that lay on the GPU. Waits for it.
+
+        Such a value turns its rows to NaN. On the host it would have raised at once.
+        """
+        _untraced(self._ask, "check")
 
     @property
     def stats(self) -> _core.PlanStats:
-        """KV bytes read and saved, and how the work is cut."""
-        return self._core.stats()
+        """KV bytes read and saved, and how the work is cut. Waits for the GPU."""
+        return cast(_core.PlanStats, _untraced(self._ask, "stats"))
 
     def __repr__(self) -> str:
-        return self._core.describe()
+        return cast(str, _untraced(self._ask, "describe"))
+
+    def _ask(self, question: str) -> object:
+        return getattr(self._core, question)(self._stream())
 
 
 def plan(
@@ -150,19 +208,70 @@ def plan(
     seq_lens: Array,
     *,
     cu_seqlens_q: Array | None = None,
+    page_indptr: Array | None = None,
     causal: bool = True,
     window: tuple[int, int] = (-1, -1),
     share: bool = True,
     num_splits: int = 0,
+    batch_invariant: bool = False,
+    sm_margin: int = 0,
+    capacity: _Capacity | None = None,
+    workspace: Array | None = None,
 ) -> Plan:
     """Finds the sharing in a batch and schedules it, once for all layers with the same mask.
 
-    The arguments are as in `paged_attention`. Of q and the caches, only the shapes, dtypes and
-    device are read. The plan keeps its own copy of the table.
+    Of q and the caches, only the shapes, dtypes and device are read. The plan keeps its own copy
+    of the table. The arguments are as in `paged_attention`, and:
+
+    Args:
+        capacity: The largest batch that the plan is to take, as (requests, query tokens) or
+            (requests, query tokens, max_pages). For CSR, max_pages is the average per request.
+            With a capacity, q may be padded past the end of `cu_seqlens_q`.
+        workspace: The plan keeps it alive. It holds nothing between runs, so plans that never
+            run at the same time may share it.
     """
+    tables = block_table, seq_lens, cu_seqlens_q, page_indptr
+    options = share, causal, window, num_splits, batch_invariant, sm_margin, capacity, workspace
+    return _untraced(_make_plan, (q, k_cache, v_cache), tables, options)
+
+
+def _make_plan(layer: tuple[Array, ...], tables: tuple[Any, ...], options: tuple[Any, ...]) -> Plan:
+    q = layer[0]
     stream = KINDS[type(q)].stream_getter(q)
-    inputs, batch = _inputs(q, k_cache, v_cache), _batch(block_table, seq_lens, cu_seqlens_q)
-    return Plan(_core.Plan(inputs, batch, (share, causal, window, num_splits), stream()), stream)
+    inputs, batch = _arguments.inputs(*layer), _arguments.batch(*tables)
+    core = _core.Plan(inputs, batch, _arguments.plan_options(*options), stream())
+    # Traced code cannot make a handle, so any plan that it may meet gets one now.
+    handle = make_handle(sys.modules["torch"], core, stream) if _is_tensor(q) else None
+    return Plan(core, stream, handle)
+
+
+def workspace_bytes(
+    q: Array,
+    k_cache: Array,
+    v_cache: Array,
+    block_table: Array,
+    seq_lens: Array,
+    *,
+    cu_seqlens_q: Array | None = None,
+    page_indptr: Array | None = None,
+    causal: bool = True,
+    window: tuple[int, int] = (-1, -1),
+    share: bool = True,
+    num_splits: int = 0,
+    batch_invariant: bool = False,
+    sm_margin: int = 0,
+    capacity: _Capacity | None = None,
+) -> int:
+    """The size of the `workspace` that `plan` or `paged_attention` needs for these arguments.
+
+    It follows from their shapes, the options and the capacity, never from the table's values.
+    """
+    choices = share, causal, window, num_splits, batch_invariant, sm_margin
+    return _core.workspace_bytes(
+        _arguments.inputs(q, k_cache, v_cache),
+        _arguments.batch(block_table, seq_lens, cu_seqlens_q, page_indptr),
+        _arguments.plan_options(*choices, capacity, None),
+    )
 
 
 def merge(outs: Array, lses: Array, *, out: Array | None = None) -> tuple[Array, Array]:
@@ -177,14 +286,15 @@ def merge(outs: Array, lses: Array, *, out: Array | None = None) -> tuple[Array,
     Returns:
         (out [tokens, heads, dim], lse [tokens, heads]).
     """
-    parts = export("outs", outs), export("lses", lses)
+    if _is_traced() and _is_tensor(outs):
+        result, lse = _torch_ops().merge(outs, lses, out)
+        return result, lse
+    parts = _arguments.parts(outs, lses)
 
-    def call(outputs: tuple[object, ...]) -> None:
-        _core.merge(parts, outputs, _stream(outs))
+    def call(outputs: _arguments.Group) -> None:
+        _core.merge(parts, outputs, _arguments.stream(outs))
 
-    def shape() -> tuple[int, ...]:
-        return KINDS[type(outs)].shape("outs", outs)[1:]
-
+    shape = KINDS[type(outs)].shape("outs", outs)[1:]
     result, lse = _with_outputs(call, "outs", outs, shape, out, return_lse=True)
     return result, lse
 
@@ -200,7 +310,9 @@ def append(k: Array, v: Array, k_cache: Array, v_cache: Array, slots: Array) -> 
         slots: [tokens], on the caches' device: page * page_size + offset, or negative to skip
             the token. A slot past the end is an error on the CPU, and is skipped on a GPU.
     """
-    values = export("k", k), export("v", v), export("k_cache", k_cache), export("v_cache", v_cache)
-    _core.append((*values, export_indices("slots", slots)), _stream(k_cache))
+    if _is_traced() and _is_tensor(k_cache):
+        _torch_ops().append(k, v, k_cache, v_cache, slots)
+        return
+    _core.append(_arguments.appended(k, v, k_cache, v_cache, slots), _arguments.stream(k_cache))
     mark_written(k_cache)
     mark_written(v_cache)

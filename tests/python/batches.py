@@ -55,6 +55,12 @@ def make_batch(
     return Batch(q.astype(dtype), *caches.astype(dtype), table, lengths)
 
 
+def to_csr(batch):
+    """The table as a vector of its used entries, and where each request's start in it."""
+    used = batch.block_table >= 0
+    return batch.block_table[used], np.append(0, used.sum(1).cumsum()).astype(np.int32)
+
+
 def problems(batch, cu_seqlens_q=None, causal=True, window=(-1, -1)):
     """For each query token: q [heads, 1, dim], and the K and V [heads, keys, dim] that it sees."""
     q, k_cache, v_cache, table, lengths = batch

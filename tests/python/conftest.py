@@ -22,4 +22,5 @@ def cuda():
 def _default_settings():
     yield
     tl.set_isa("")
+    tl.set_gpu_kernel(None)
     tl.set_num_threads(0)

@@ -28,6 +28,14 @@ MISTAKES = {
     "ragged_lists": (ValueError, "block_table", [[0, 1], [0], [0]]),
     "stray_comma": (TypeError, "k_cache", (BATCH.k_cache,)),
     "no_flag": (TypeError, "causal", None),
+    "no_invariance_flag": (TypeError, "batch_invariant", None),
+    "fraction_of_an_sm": (TypeError, "sm_margin", 0.5),
+    "negative_margin": (ValueError, "sm_margin", -1),
+    "offsets_for_a_table_of_rows": (ValueError, "page_indptr", [0, 1, 2, 3]),
+    "size_for_a_workspace": (TypeError, "workspace", 1 << 20),
+    "small_workspace": (ValueError, "workspace", np.zeros(8, np.uint8)),
+    "workspace_with_gaps": (ValueError, "workspace", np.zeros(1 << 26, np.uint8)[::2]),
+    "read_only_workspace": (ValueError, "workspace", np.frombuffer(bytes(1 << 20))),
     "text": (TypeError, "seq_lens", "513"),
 }
 
@@ -42,6 +50,31 @@ def test_a_mistake_is_named_and_nothing_is_written(name):
     assert not out.any()
     with pytest.raises(error, match=rf"\b{argument}\b"):
         tl.paged_attention(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("error", "capacity"),
+    [
+        (TypeError, 8),
+        (TypeError, (8.5, 8)),
+        (TypeError, (8, None)),
+        (ValueError, (8,)),
+        (ValueError, (8, 8, 64, 1)),
+        (ValueError, (-1, 8)),
+        (ValueError, (2, 8)),
+        (ValueError, (3, 3, 4)),
+    ],
+)
+@pytest.mark.parametrize("function", [tl.plan, tl.workspace_bytes])
+def test_a_bad_capacity_is_named(function, error, capacity):
+    with pytest.raises(error, match="capacity"):
+        function(*BATCH, capacity=capacity)
+
+
+@pytest.mark.parametrize(("error", "kernel"), [(TypeError, 80), (ValueError, "sm70")])
+def test_a_bad_gpu_kernel_is_named(error, kernel):
+    with pytest.raises(error, match="kernel"):
+        tl.set_gpu_kernel(kernel)
 
 
 def test_a_stride_that_is_no_whole_number_of_elements_is_refused():

@@ -56,6 +56,23 @@ def test_imports_before_torch_and_does_not_import_it():
     assert_passes(decode_and_then_import_torch)
 
 
+def compile_before_any_eager_call():
+    import torch
+
+    from tensors import to_numpy, to_torch
+
+    batch = make_batch()
+    attend = torch.compile(
+        lambda *batch: tl.paged_attention(*batch), backend="eager", fullgraph=True
+    )
+    assert "trunkline.torch_ops" not in sys.modules
+    assert_near_reference(to_numpy(attend(*to_torch(batch))), batch)
+
+
+def test_tracing_registers_the_operators():
+    assert_passes(compile_before_any_eager_call)
+
+
 def test_works_without_torch_or_a_gpu():
     assert_passes(decode, "import sys; sys.modules['torch'] = None", CUDA_VISIBLE_DEVICES="")
 

@@ -1,0 +1,30 @@
+// Python values as options. Where nanobind would print a whole signature, these name the one value
+// that is of the wrong type; the C++ API checks the range.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <optional>
+#include <string>
+
+#include "array.h"
+#include "trunkline/trunkline.h"
+
+namespace trunkline::python {
+
+int read_integer(const char* name, nb::handle value);
+
+/// None gives the empty string, which stands for the default.
+std::string read_name(const char* name, nb::handle value, const char* expected);
+
+RunOptions read_run_options(nb::handle scale);
+
+struct BorrowedPlanOptions {
+  /// `values` are in the order of the fields of `PlanOptions`.
+  explicit BorrowedPlanOptions(const nb::tuple& values);
+
+  PlanOptions options;
+  std::optional<BorrowedBuffer> workspace;  ///< keeps `options.workspace` alive
+};
+
+}  // namespace trunkline::python

@@ -1,0 +1,322 @@
+"""torch.compile passes through the calls, and changes nothing that a caller can see."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+
+import trunkline as tl
+from batches import make_batch
+from tensors import to_torch
+from trunkline import torch_ops  # noqa: F401 (registers the operators)
+from trunkline._arrays import KINDS
+
+# Inductor takes seconds for each graph, so it gets only the tests in which it has a say.
+QUICK_BACKENDS = ["eager", "aot_eager"]
+BACKENDS = [*QUICK_BACKENDS, "inductor"]
+
+
+@pytest.fixture(autouse=True)
+def _no_compiled_code():
+    torch.compiler.reset()
+
+
+def compiled(function, backend="aot_eager", **options):
+    return torch.compile(function, backend=backend, fullgraph=True, **options)
+
+
+def no_recompiling():
+    return torch._dynamo.config.patch(error_on_recompile=True)
+
+
+def assert_same(results, expected):
+    torch.testing.assert_close(results, expected, rtol=0, atol=0, equal_nan=True, check_stride=True)
+
+
+def batch_on(device, *arguments, **options):
+    return to_torch(make_batch(*arguments, pages=64, **options), device)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_step_gives_the_values_strides_and_cache_of_eager_code(device, backend):
+    def step(plan, q, k, v, k_cache, v_cache, slots, table, lengths):
+        q = (2 * q).transpose(0, 1)
+        tl.append(k, v, k_cache, v_cache, slots)
+        direct = tl.paged_attention(q, k_cache, v_cache, table, lengths, return_lse=True)
+        planned = plan.run(q, k_cache, v_cache, scale=0.1, return_lse=True)
+        merged = tl.merge(*(torch.stack(parts) for parts in zip(direct, planned, strict=True)))
+        return direct, planned, merged, plan.run(q, k_cache, v_cache)
+
+    def results(function):
+        q, k_cache, v_cache, table, lengths = batch_on(device, dim=192)
+        v_cache = v_cache[..., :128].contiguous()
+        plan = tl.plan(q, k_cache, v_cache, table, lengths)
+        new = q[:1, :2].clone(), q[:1, 2:4, :128].clone()
+        q, slots = q.transpose(0, 1).contiguous(), table[0, 32:33] * 16
+        return function(plan, q, *new, k_cache, v_cache, slots, table, lengths), k_cache, v_cache
+
+    assert_same(results(compiled(step, backend)), results(step))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"scale": 0.3, "causal": False, "window": (40, 1)},
+        {"share": False, "num_splits": 3},
+        {"batch_invariant": True, "sm_margin": 1},
+    ],
+    ids=str,
+)
+def test_options_and_tables_of_every_kind_arrive(device, options):
+    batch = batch_on(device, tokens=5)
+    table, lengths = batch.block_table.cpu().numpy(), batch.seq_lens.tolist()
+
+    def attend(*layer):
+        return tl.paged_attention(*layer, table, lengths, cu_seqlens_q=[0, 1, 1, 5], **options)
+
+    assert_same(compiled(attend)(*batch.layer), attend(*batch.layer))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_out_may_be_a_view_or_an_input_itself(device, backend):
+    def attend(plan, q, k_cache, v_cache, padded, outs, lses):
+        wide = plan.run(q, k_cache, v_cache, out=padded[..., 8:72])
+        temporary = -q
+        plan.run(temporary, k_cache, v_cache, out=temporary)
+        before = q + 1
+        plan.run(q, k_cache, v_cache, out=q)
+        return wide + 1, temporary, before, tl.merge(outs, lses, out=outs[1])[1]
+
+    def results(function):
+        batch = batch_on(device)
+        padded = torch.zeros(3, 8, 80, device=device)
+        outs = torch.stack([batch.q, -batch.q])
+        lses = outs[..., 0].float()
+        return function(tl.plan(*batch), *batch.layer, padded, outs, lses), batch.q, padded, outs
+
+    assert_same(results(compiled(attend, backend)), results(attend))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_runs_and_updates_keep_their_order(device, backend):
+    batch = batch_on(device)
+
+    def steps(plan, layer, table, lengths):
+        first = plan.run(*layer)
+        plan.update(table, lengths - 100)
+        second = plan.run(*layer)
+        plan.update(table, lengths)
+        third = plan.run(*layer)
+        plan.update(table, lengths - 100)  # nothing in the graph uses this one
+        return third, second, first
+
+    def results(function):
+        plan = tl.plan(*batch.layer, batch.block_table, batch.seq_lens - 200)
+        return function(plan, batch.layer, *batch.tables), plan.run(*batch.layer)
+
+    assert_same(results(compiled(steps, backend)), results(steps))
+
+
+class Layer(torch.nn.Module):
+    def forward(self, *layer):
+        return self.plan.run(*layer)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_one_graph_serves_every_plan_and_batch_size(device, backend):
+    layer = Layer()
+    function = compiled(layer, backend, dynamic=True)
+    for requests in (3, 3, 5, 9):
+        batch = batch_on(device, 256, range(1, requests + 1), seed=requests)
+        with torch.inference_mode(requests > 3):
+            layer.plan = tl.plan(*batch)
+        with no_recompiling():
+            assert_same(function(*batch.layer), tl.paged_attention(*batch))
+
+
+def test_two_plans_in_one_graph_are_told_apart(device):
+    batch = batch_on(device)
+    full, windowed = tl.plan(*batch), tl.plan(*batch, window=(9, 0))
+
+    def both(first, second):
+        return first.run(*batch.layer), second.run(*batch.layer)
+
+    function = compiled(both)
+    for plans in ((full, full), (full, windowed), (windowed, full)):
+        assert_same(function(*plans), both(*plans))
+
+
+@pytest.mark.parametrize("backend", QUICK_BACKENDS)
+def test_all_sizes_may_be_dynamic(device, backend):
+    def step(plan, q, k_cache, v_cache, table, lengths, slots):
+        tl.append(q[:, :2], q[:, 2:4], k_cache, v_cache, slots)
+        plan.update(table, lengths)
+        direct = tl.paged_attention(q, k_cache, v_cache, table, lengths, return_lse=True)
+        return plan.run(q, k_cache, v_cache), tl.merge(direct[0][None], direct[1][None])
+
+    function, plan = compiled(step, backend, dynamic=True), tl.plan(*batch_on(device))
+    for trunk, requests in ((256, 5), (512, 7)):
+        results = []
+        for each in (function, step):
+            batch = batch_on(device, trunk, range(1, requests + 1))
+            with no_recompiling():
+                results.append(each(plan, *batch, batch.block_table[:, -1] * 16))
+        assert_same(*results)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("split", ["inside", "outside"])
+def test_inductor_writes_into_a_pool_of_k_and_v_without_copying_it(
+    device, monkeypatch, mode, split
+):
+    def step(plan, q, caches, slots):
+        k_cache, v_cache = caches.unbind(1) if split == "inside" else caches
+        tl.append(q[:, :2], q[:, 2:4], k_cache, v_cache, slots)
+        return plan.run(q, k_cache, v_cache)
+
+    @mode()
+    def results(function):
+        batch = batch_on(device)
+        pool = torch.stack([batch.k_cache, batch.v_cache], 1)
+        caches = pool if split == "inside" else (pool[:, 0], pool[:, 1])
+        return function(tl.plan(*batch), batch.q, caches, batch.block_table[:, 32] * 16), pool
+
+    expected = results(step)
+    addresses, export = [], KINDS[torch.Tensor].export
+
+    def spy(name, array):
+        if name in ("k_cache", "v_cache"):
+            addresses.append(array.untyped_storage().data_ptr())
+        return export(name, array)
+
+    monkeypatch.setattr(KINDS[torch.Tensor], "export", spy)
+    out, pool = results(compiled(step, "inductor"))
+    assert_same((out, pool), expected)
+    assert addresses[-4:] == [pool.data_ptr()] * 4
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("split", ["inside", "outside"])
+def test_one_function_writes_to_each_layer_of_a_pool(device, split, dynamic):
+    """PyTorch alone would write views at the offsets of the first call, or at 0 if they vary."""
+
+    def layer(k, caches, slots, outs):
+        k_cache, v_cache = caches.unbind(1) if split == "inside" else caches
+        tl.append(k, -k, k_cache, v_cache, slots)
+        tl.merge(k[None], k[None, ..., 0], out=outs[len(k) :])
+
+    def results(function):
+        pool = torch.zeros(3, 4, 2, 16, 3, 8, device=device)
+        outs = torch.zeros(3, 10, 3, 8, device=device)
+        for index in (1, 2, 0):
+            caches = pool[index] if split == "inside" else pool[index].unbind(1)
+            k = torch.full((5, 3, 8), index + 1.0, device=device)
+            function(k, caches, torch.arange(5, device=device), outs[index])
+        return pool, outs
+
+    assert_same(results(compiled(layer, "inductor", dynamic=dynamic)), results(layer))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_other_readers_of_a_cache_see_it_before_and_after_append(device, backend):
+    def write(k, pool, slots):
+        before = pool.clone()
+        tl.append(k, -k, pool[0], pool[1], slots)
+        return before, pool + 1
+
+    def results(function):
+        k, pool = torch.ones(1, 2, 8, device=device), torch.zeros(2, 4, 16, 2, 8, device=device)
+        return function(k, pool, torch.tensor([17], device=device)), pool
+
+    assert_same(results(compiled(write, backend)), results(write))
+
+
+def test_a_plan_lives_as_long_as_its_handle_and_no_longer():
+    batch = batch_on("cpu")
+    plan, out = tl.plan(*batch), torch.empty_like(batch.q)
+    compiled(lambda plan: plan.run(*batch.layer))(plan)
+    view, copy, entry = plan._handle.detach(), plan._handle.clone(), weakref.ref(plan)
+    del plan
+    gc.collect()
+    assert entry() is None
+    torch.ops.trunkline.run(view, *batch.layer, out, None, None)
+    assert_same(out, tl.paged_attention(*batch))
+
+    del view
+    _successor = tl.plan(*batch)
+    with pytest.raises(ValueError, match="no plan"):
+        torch.ops.trunkline.run(copy, *batch.layer, out, None, None)
+
+
+def test_making_or_inspecting_a_plan_breaks_the_graph(device):
+    def step(*batch):
+        plan = tl.plan(*batch)
+        plan.check()
+        return plan.run(-batch[0], *batch[1:3]), plan.stats.requests
+
+    batch = batch_on(device)
+    assert_same(torch.compile(step, backend="aot_eager")(*batch), step(*batch))
+    torch.compiler.reset()
+    with pytest.raises(torch._dynamo.exc.Unsupported, match=r"outside.the.(compiled|graph)"):
+        compiled(step)(*batch)
+
+
+@pytest.mark.filterwarnings("ignore:.*does not know how to trace")
+def test_numpy_arrays_in_a_compiled_function_run_eagerly():
+    batch = make_batch()
+    plan = tl.plan(*batch)
+    function = torch.compile(lambda *layer: plan.run(*layer), backend="eager")
+    assert np.array_equal(function(*batch.layer), plan.run(*batch.layer))
+
+
+def test_errors_arrive_and_no_gradient_is_dropped():
+    batch = batch_on("cpu")
+    function = torch.compile(lambda *batch: tl.paged_attention(*batch), backend="aot_eager")
+    with pytest.raises(ValueError, match="seq_lens"):
+        function(*batch._replace(seq_lens=-batch.seq_lens))
+    batch.q.requires_grad_()
+    with torch.no_grad():
+        assert_same(function(*batch), tl.paged_attention(*batch))
+    with pytest.raises(ValueError, match="q requires grad"):
+        function(*batch)
+
+
+def test_a_model_can_be_exported():
+    class Model(torch.nn.Module):
+        def forward(self, *batch):
+            return tl.paged_attention(*batch, return_lse=True)
+
+    program = torch.export.export(Model(), tuple(batch_on("cpu")), strict=False)
+    batch = batch_on("cpu", seed=1)
+    assert_same(program.module()(*batch), Model()(*batch))
+
+
+@pytest.mark.parametrize("name", ["paged_attention", "run", "update", "merge", "append"])
+def test_operators_pass_opcheck(device, name):
+    batch = batch_on(device)
+    batch = batch._replace(k_cache=batch.k_cache.nan_to_num(), v_cache=batch.v_cache.nan_to_num())
+    q, handle = batch.q, tl.plan(*batch)._handle
+    tables = *batch.tables, None, None
+    results = torch.zeros_like(q), torch.zeros(3, 8, device=device)
+    options = True, True, [-1, -1], 0, False, 0, None
+    arguments = {
+        "paged_attention": (*batch.layer, *tables, *results, None, *options),
+        "run": (handle, *batch.layer, *results, 0.2),
+        "update": (handle, *tables),
+        "merge": (torch.stack([q, -q]), torch.rand(2, 3, 8, device=device), *results),
+        "append": (q[:, :2].clone(), -q[:, :2], *batch.layer[1:], torch.arange(3, device=device)),
+    }
+    report = torch.library.opcheck(getattr(torch.ops.trunkline, name).default, arguments[name])
+    assert set(report.values()) == {"SUCCESS"}
+
+
+def test_inductor_would_not_record_a_plan_in_a_cuda_graph():
+    batch = batch_on("cpu")
+    handle = tl.plan(*batch)._handle
+    # Inductor moves a CPU input to the GPU, and records its users, if it has no dimensions.
+    assert (handle.device.type, handle.ndim) == ("cpu", 1)
+    if hasattr(torch.Tag, "cudagraph_unsafe"):
+        assert torch.Tag.cudagraph_unsafe in torch.ops.trunkline.run.default.tags
+        assert torch.Tag.cudagraph_unsafe in torch.ops.trunkline.update.default.tags
