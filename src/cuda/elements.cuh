@@ -10,7 +10,7 @@ namespace trunkline::cuda {
 
 constexpr int kWarpSize = 32;
 
-TL_DEVICE int lane_index() { return ptx::thread_index() % kWarpSize; }
+TL_DEVICE int lane_index() { return ptx::thread_index() & (kWarpSize - 1); }
 
 /// The thread's index, though the compiler cannot tell. So what depends on it stays inside the
 /// enclosing loop, where the addresses of all a kernel's loops would otherwise be held at once.

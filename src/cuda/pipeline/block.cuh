@@ -16,6 +16,7 @@
 //   finish_reading()        what must come between ldmatrix and the release of its stage
 #pragma once
 
+#include "cuda/divisor.h"
 #include "cuda/fragment.cuh"
 #include "cuda/pipeline/tile.cuh"
 #include "cuda/ptx/barrier.cuh"
@@ -58,6 +59,8 @@ struct Geometry {
 
 struct BlockParams {
   Job job;
+  Divisor page_size;
+  Divisor group;
   bool kv_aligned;  ///< every row starts at a multiple of 16 bytes
   bool q_aligned;
 };

@@ -15,8 +15,8 @@ struct RowSource {
   bool aligned;
 };
 
-/// Fills `count` rows, at most kMaxCount, from `first_row` on with those of the lanes from
-/// `first_lane`. The copies may still be in flight on return.
+/// Fills `count` rows, at most kMaxCount, from `first_row`, a multiple of 8, with those of the
+/// lanes from `first_lane`. The copies may still be in flight on return.
 ///
 /// Eight lanes take a row, so an instruction moves four whole cache lines, and one exchange of
 /// addresses serves all the panels.
@@ -26,19 +26,24 @@ TL_DEVICE void gather(Tile<kRows, kColumns>& tile, int first_row, int count,
   constexpr int kRowLanes = kPanelColumns / kPacketColumns;
   using Piece = Packet<uint16_t, kPacketColumns>;
   const int packet = lane_index() % kRowLanes;
+  const int own_row = lane_index() / kRowLanes;
+  const uint32_t present = source.present >> (first_lane + own_row);
 
   const auto step = [&](int base, auto copy) {
-    const int row = base + lane_index() / kRowLanes;
+    const int row = base + own_row;
     const uintptr_t address =
         ptx::shuffle(reinterpret_cast<uintptr_t>(source.row), first_lane + row);
     if (row >= count) return;
     // NOLINTNEXTLINE(performance-no-int-to-ptr): shuffles move integers
     const auto* from = reinterpret_cast<const uint16_t*>(address) + packet * kPacketColumns;
-    const int columns = (source.present >> (first_lane + row) & 1) != 0 ? source.dim : 0;
-    uint16_t* to = tile.packet_at(first_row + row, packet);
+    // The swizzle repeats every 8 rows, so unrolled steps differ only in an immediate offset.
+    uint16_t* to =
+        tile.packet_at(base % 8 + own_row, packet) + (first_row + base / 8 * 8) * kPanelColumns;
 #pragma unroll
     for (int column = 0; column < kColumns; column += kPanelColumns) {
-      copy(to + column * kRows, from + column, column + packet * kPacketColumns < columns);
+      const bool exists =
+          (present >> base & 1) != 0 && column + packet * kPacketColumns < source.dim;
+      copy(to + column * kRows, from + column, exists);
     }
   };
   constexpr int kStepRows = kWarpSize / kRowLanes;

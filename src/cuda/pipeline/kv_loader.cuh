@@ -18,7 +18,7 @@ struct StageRows {
   static constexpr int kStrips = Config::kRows / kStripRows;
   static constexpr int kNarrowTokens = Config::tile_tokens(true);
 
-  const Job& job;
+  const BlockParams& params;
   const WorkItem& item;
   int32_t first_position;
 
@@ -29,18 +29,16 @@ struct StageRows {
     return item.heads.begin + static_cast<int32_t>(item.narrow ? row / kNarrowTokens : 0);
   }
   TL_DEVICE int32_t page(uint32_t row) const {
-    return job.work.pages[item.table + static_cast<uint32_t>(position(row)) / page_size()];
+    return params.job.work.pages[item.table + params.page_size.quotient(position(row))];
   }
   TL_DEVICE int32_t offset(uint32_t row) const {
-    return static_cast<int32_t>(static_cast<uint32_t>(position(row)) % page_size());
+    return static_cast<int32_t>(params.page_size.remainder(position(row)));
   }
 
   /// A bit for each strip that some warp will read.
   TL_DEVICE uint32_t wanted_strips() const {
     return (1U << (item.narrow ? item.heads.size() * kNarrowTokens / kStripRows : kStrips)) - 1;
   }
-
-  TL_DEVICE uint32_t page_size() const { return job.problem.shape.page_size; }
 };
 
 /// `Boxes` for a GPU without TMA.
@@ -78,7 +76,7 @@ class KvLoader {
       const int first_tile = stage_ - first_stage + (stage_ < first_stage ? stages : 0);
       for (int32_t position = Config::origin(item.tokens, item.chunking) + first_tile * tokens;
            position < item.tokens.end; position += loaders * tokens) {
-        load({params_.job, item, position}, owner);
+        load({params_, item, position}, owner);
         stage_ += loaders;
         if (stage_ >= stages) {
           stage_ -= stages;

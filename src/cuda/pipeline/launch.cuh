@@ -24,6 +24,8 @@ inline BlockParams block_params(const Job& job) {
   };
   const Problem& problem = job.problem;
   return {.job = job,
+          .page_size = Divisor(problem.shape.page_size),
+          .group = Divisor(problem.shape.group()),
           .kv_aligned = is_aligned_cache(problem.k) && is_aligned_cache(problem.v),
           .q_aligned = is_aligned(problem.q.data, problem.q.token_stride | problem.q.head_stride)};
 }

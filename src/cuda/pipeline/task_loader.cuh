@@ -58,9 +58,9 @@ class TaskLoader {
       return {{{0, INT32_MAX}, Destination::none()}, nullptr};
     }
     const uint32_t packed = warp.rows.begin + index % kWarpRows;
-    const uint32_t group = problem.shape.group();
-    const Row& row = params_.job.work.rows[packed / group];
-    const auto q_head = static_cast<int>(warp.kv_head * group + packed % group);
+    const Row& row = params_.job.work.rows[params_.group.quotient(packed)];
+    const auto q_head =
+        static_cast<int>(warp.kv_head * problem.shape.group() + params_.group.remainder(packed));
     const Range visible = row.visible.intersect(item.tokens);
     return {{visible, Destination::of(problem.shape, item, row, q_head, visible.begin)},
             problem.q.at<const uint16_t>(row.token, q_head)};

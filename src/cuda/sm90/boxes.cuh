@@ -31,7 +31,7 @@ class Boxes {
     if (params.has_maps && inside == kStripRows) {
       page_ = rows.page(row);
       offset_ = rows.offset(row);
-      is_box = rows.page_size() - offset_ >= kStripRows;
+      is_box = params.job.problem.shape.page_size - offset_ >= kStripRows;
     }
     const bool is_wanted = (rows.wanted_strips() >> strip & 1) != 0;
     lanes_ = ptx::ballot(is_wanted && is_box && lane_index() < kStrips * KvTile::kPanels);
