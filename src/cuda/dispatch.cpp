@@ -39,19 +39,19 @@ int architecture_for(int capability) {
   return chosen;
 }
 
-/// The driver takes up to a millisecond to tell the memory's clock, so it is asked once.
-double peak_bytes_per_ns(int device) {
+/// The driver takes up to a millisecond to tell it, so it is asked once.
+int memory_clock_khz(int device) {
   static std::mutex mutex;
-  static auto& known = *new std::map<int, double>;  // for plans that are made during the exit
+  static auto& known = *new std::map<int, int>;  // for plans that are made during the exit
   const std::scoped_lock lock(mutex);
-  double& peak = known[device];
-  if (peak == 0) {
-    const double clock_ghz = attribute(cudaDevAttrMemoryClockRate, device) * 1e-6;
-    const double bus_bytes = attribute(cudaDevAttrGlobalMemoryBusWidth, device) / 8.0;
-    constexpr double kSlowest = 100;  // a GPU that shares the host's memory may report 0
-    peak = greater(2 * clock_ghz * bus_bytes, kSlowest);
-  }
-  return peak;
+  if (!known.contains(device)) known.emplace(device, attribute(cudaDevAttrMemoryClockRate, device));
+  return known[device];
+}
+
+double peak_bytes_per_ns(int device) {
+  constexpr double kSlowest = 100;  // a GPU that shares the host's memory may report 0
+  const double bus_bytes = attribute(cudaDevAttrGlobalMemoryBusWidth, device) / 8.0;
+  return greater(2e-6 * memory_clock_khz(device) * bus_bytes, kSlowest);
 }
 
 enum class Choice : std::uint8_t { unread, best, sm80 };

@@ -1,6 +1,7 @@
 // The CUDA runtime, with exceptions and destructors.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime.h>
 
 #include <cstddef>
@@ -10,6 +11,11 @@ namespace trunkline::cuda {
 
 /// Throws std::runtime_error, saying what was being done.
 void check(cudaError_t status, const char* doing);
+
+/// The driver's functions are found at run time, so that the library loads where there is none.
+void* find_in_driver(const char* name);
+
+#define TL_FROM_DRIVER(function) reinterpret_cast<decltype(&(function))>(find_in_driver(#function))
 
 /// A GPU, as far as a plan may use it.
 struct Hardware {
@@ -31,9 +37,11 @@ class OnDevice {
  private:
   int device_;
   int before_ = 0;
+  CUcontext context_ = nullptr;
 };
 
-/// Lets this thread wait and free while a graph is being captured, which otherwise spoils it.
+/// Lets this thread wait, allocate and free while any thread captures a graph, which otherwise
+/// spoils it.
 class OutsideCapture {
  public:
   OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }

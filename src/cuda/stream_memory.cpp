@@ -42,7 +42,6 @@ const Pool& pool_of(int device) {
   const std::scoped_lock lock(Registry::get().pools_mutex);
   Pool& pool = Registry::get().pools[device];
   if (pool.memory == nullptr) {
-    const OutsideCapture outside;
     cudaMemPoolProps properties{};
     properties.allocType = cudaMemAllocationTypePinned;
     properties.location.type = cudaMemLocationTypeDevice;
@@ -98,6 +97,7 @@ void share_with_graph(const std::shared_ptr<Block>& block, cudaStream_t capturin
 StreamMemory::StreamMemory(int device, size_t bytes, Lifetime lifetime, cudaStream_t stream)
     : device_(device), first_stream_(stream) {
   free_retired();
+  const OutsideCapture outside;
   const Pool& pool = pool_of(device);
   const auto allocate_on = [&](cudaStream_t on) {
     check(cudaMallocFromPoolAsync(&data_, bytes, pool.memory, on), "allocating a plan's memory");
@@ -108,7 +108,6 @@ StreamMemory::StreamMemory(int device, size_t bytes, Lifetime lifetime, cudaStre
   }
 
   const bool capturing = is_capturing(stream);
-  const OutsideCapture outside;
   block_.reset(new Block{device}, retire);
   check(cudaEventCreateWithFlags(&block_->last_use, cudaEventDisableTiming), "creating an event");
   cudaStream_t on = capturing ? pool.aside : stream;
@@ -125,6 +124,7 @@ StreamMemory::~StreamMemory() {
       free_retired();
     } else {
       const OnDevice current(device_);
+      const OutsideCapture outside;
       cudaFreeAsync(data_, first_stream_);
     }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)

@@ -71,6 +71,7 @@ UploadedBatch::UploadedBatch(const plan::BatchArrays& batch, int32_t page_size, 
     offset += matrix.bytes();
   }
   if (batch.is_csr) arrays_.block_table.row_stride = arrays_.block_table.column_stride;
+  const OutsideCapture outside;
   // From pageable memory, this has read its source by the time that it returns.
   check(cudaMemcpyAsync(memory_->data(), staged.get(), bytes, cudaMemcpyDefault, stream),
         "copying the batch");

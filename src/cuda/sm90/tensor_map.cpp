@@ -3,23 +3,10 @@
 #include "cuda/runtime.h"
 
 namespace trunkline::cuda::sm90 {
-namespace {
-
-/// Found at run time, so that the library loads on a machine that has no driver.
-auto find_encoder() {
-  void* function = nullptr;
-  cudaDriverEntryPointQueryResult found{};
-  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                         cudaEnableDefault, &found),
-        "looking for the driver's TMA support");
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-}
-
-}  // namespace
 
 bool describe_cache(CUtensorMap& map, const PagedArray& cache, const Shape& shape, int dim,
                     int box_columns, int box_tokens) {
-  static const auto encode = find_encoder();
+  static const auto encode = TL_FROM_DRIVER(cuTensorMapEncodeTiled);
   constexpr int64_t kElementBytes = 2;
   const int64_t sizes[] = {dim, shape.page_size, shape.kv_heads, shape.pages};
   const int64_t strides[] = {1, cache.token_stride, cache.head_stride, cache.page_stride};
@@ -36,10 +23,10 @@ bool describe_cache(CUtensorMap& map, const PagedArray& cache, const Shape& shap
   const cuuint32_t box[] = {static_cast<cuuint32_t>(box_columns),
                             static_cast<cuuint32_t>(box_tokens), 1, 1};
   const cuuint32_t steps[] = {1, 1, 1, 1};
-  return encode != nullptr && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, cache.data, extents,
-                                     stride_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                     CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+  return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, cache.data, extents, stride_bytes, box,
+                steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
 }  // namespace trunkline::cuda::sm90

@@ -13,6 +13,7 @@ using CUcontext = struct CUctx_st*;
 /// Null until the thread calls `cudaSetDevice`, or gives its current device some work.
 CUresult cuCtxGetCurrent(CUcontext* context);
 CUresult cuCtxSetCurrent(CUcontext context);
+CUresult cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* is_active);
 
 struct alignas(128) CUtensorMap {
   cuuint64_t opaque[16];

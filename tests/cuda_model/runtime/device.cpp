@@ -1,6 +1,7 @@
 // Errors, devices and contexts.
 #include <cuda.h>
 
+#include <atomic>
 #include <map>
 #include <string_view>
 
@@ -9,6 +10,7 @@
 namespace trunkline::cuda_model {
 namespace {
 
+std::atomic<unsigned> devices_in_use = 0;  // a bit for each that has a context
 thread_local int current_device = 0;
 thread_local bool has_context = false;
 thread_local cudaError_t unreported = cudaSuccess;
@@ -64,6 +66,7 @@ void require_device(int device) {
 int use_current_device() {
   require_device(current_device);
   has_context = true;
+  devices_in_use |= 1U << current_device;
   return current_device;
 }
 
@@ -93,6 +96,7 @@ cudaError_t cudaSetDevice(int device) {
     require_device(device);
     current_device = device;
     has_context = true;
+    devices_in_use |= 1U << current_device;
   });
 }
 
@@ -105,6 +109,12 @@ CUresult cuCtxGetCurrent(CUcontext* context) {
 CUresult cuCtxSetCurrent(CUcontext context) {
   has_context = context != nullptr;
   current_device = has_context ? static_cast<int>(reinterpret_cast<intptr_t>(context) - 1) : 0;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* is_active) {
+  *flags = 0;
+  *is_active = static_cast<int>(devices_in_use >> device & 1);
   return CUDA_SUCCESS;
 }
 
@@ -125,6 +135,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function
   const std::map<std::string_view, void*> functions = {
       {"cuCtxGetCurrent", reinterpret_cast<void*>(&cuCtxGetCurrent)},
       {"cuCtxSetCurrent", reinterpret_cast<void*>(&cuCtxSetCurrent)},
+      {"cuDevicePrimaryCtxGetState", reinterpret_cast<void*>(&cuDevicePrimaryCtxGetState)},
       {"cuTensorMapEncodeTiled", reinterpret_cast<void*>(&cuTensorMapEncodeTiled)}};
   const bool found = functions.contains(symbol) && version >= 12000;
   *function = found ? functions.at(symbol) : nullptr;
