@@ -72,7 +72,7 @@ def _flush_output() -> None:
 def _machine() -> tl.Info:
     try:
         return tl.info()
-    except ValueError as error:  # TRUNKLINE_ISA names something that this CPU cannot run
+    except ValueError as error:  # TRUNKLINE_ISA or TRUNKLINE_GPU_KERNEL has a bad value
         raise UsageError(str(error)) from None
 
 
@@ -87,7 +87,7 @@ def _describe(info: tl.Info) -> str:
     for index, gpu in enumerate(info.gpus):
         facts[f"GPU {index}"] = (
             f"{gpu.name}, sm_{gpu.compute_capability}, {gpu.sms} SMs, {size(gpu.memory_bytes)}"
-            + ("" if gpu.supported else " (this build has no kernels for it)")
+            + (f", kernel {gpu.kernel}" if gpu.supported else " (this build has no kernels for it)")
         )
     if info.cuda_built and not info.gpus:
         facts["GPU"] = "none found"

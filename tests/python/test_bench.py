@@ -1,14 +1,25 @@
 import json
 import math
 import os
+from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import trunkline as tl
-from trunkline.bench import devices, peers, planning, race, torch_kernels, workloads
+from trunkline.bench import (
+    command,
+    devices,
+    peers,
+    planning,
+    race,
+    torch_gpu,
+    torch_kernels,
+    workloads,
+)
 from trunkline.bench.case import TOLERANCES, Case
 from trunkline.bench.forest import Forest, Node
 from trunkline.bench.workloads import Heads, requests_of
@@ -73,9 +84,10 @@ def test_packaged_workloads_have_the_sizes_that_they_describe():
     assert [len(level) for level in forests["cpu-tree"].levels()] == [1, 4, 16, 32]
 
 
+@pytest.mark.parametrize("page_size", [1, 16, 48])
 @pytest.mark.parametrize("name", FORESTS)
-def test_reference_is_attention_over_the_block_table(name):
-    case = Case(Forest(requests_of(FORESTS[name])), HEADS, "bfloat16")
+def test_reference_is_attention_over_the_block_table(name, page_size):
+    case = Case(Forest(requests_of(FORESTS[name]), page_size), HEADS, "bfloat16")
     for request, pages in enumerate(case.paging.block_table):
         length = case.paging.seq_lens[request]
         k, v = (x[pages].reshape(-1, 2, 32)[:length].repeat(3, 1) for x in (case.k, case.v))
@@ -83,6 +95,19 @@ def test_reference_is_attention_over_the_block_table(name):
         p = torch.from_numpy(scores / math.sqrt(32)).softmax(1).numpy()
         expected = np.einsum("ht,thd->hd", p, v.astype(float))
         np.testing.assert_allclose(case.reference[request], expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("heads", [HEADS, Heads(4, 1, 48, 32, latent=True)], ids=str)
+def test_pytorch_holds_the_same_case_as_numpy(heads, device):
+    forest = Forest(requests_of(FORESTS["tree"]))
+    case = Case(forest, heads, "bfloat16", torch_gpu.TorchArrays(device))
+    expected = Case(forest, heads, "bfloat16").reference
+    np.testing.assert_allclose(case.reference.cpu(), expected, atol=1e-12)
+    out = case.reference.clone()
+    out[3] *= 1.5
+    assert case.error(out) == pytest.approx(0.5)
+    out[5, 0, 0] = math.nan
+    assert case.error(out) == math.inf
 
 
 def test_race_interleaves_and_checks_every_output():
@@ -138,6 +163,11 @@ def varlen_on_the_cpu(q, k, v, q_starts, k_starts, max_q, max_k):
     return torch.cat(outs).to(q.dtype), torch.cat(lses, 1)
 
 
+def varlen_with_lse_by_row(*arguments):
+    out, lse = varlen_on_the_cpu(*arguments)
+    return out, lse.T.contiguous()[..., None]
+
+
 def unavailable(*arguments):
     raise RuntimeError("no such kernel")
 
@@ -148,6 +178,7 @@ KERNELS = {
         torch_kernels.Dense("absent", unavailable),
         torch_kernels.Varlen("varlen", varlen_on_the_cpu),
     ],
+    "varlen_with_lse_by_row": [torch_kernels.Varlen("varlen", varlen_with_lse_by_row)],
 }
 
 
@@ -187,6 +218,44 @@ def test_report_adds_up(dtype, bench):
     )
     mean = math.sqrt(tree["ratios"]["to_floor"] * unshared["ratios"]["to_floor"])
     assert record["geometric_means"]["custom"]["to_floor"] == pytest.approx(mean)
+    both = {key: [tree["ratios"][key], unshared["ratios"][key]] for key in tree["ratios"]}
+    assert "worst, custom" in text
+    assert record["worst_ratios"]["custom"]["to_floor"] == max(both["to_floor"])
+    assert record["worst_ratios"]["custom"]["over_best_peer"] == min(both["over_best_peer"])
+
+
+def test_the_option_overrides_a_workloads_page_size(bench):
+    shapes = [shape("a", FORESTS["tree"], page_size=48), shape("b", FORESTS["tree"])]
+    for options, expected in [((), [48, 16]), (("--page-size", 1), [1, 1])]:
+        status, _, record = bench(shapes, "--no-peers", *options)
+        assert (status, [result["page_size"] for result in record["results"]]) == (0, expected)
+
+
+def test_batch_invariance_reaches_both_plans(bench, monkeypatch):
+    plan, asked = tl.plan, []
+
+    def recording(*arguments, **options):
+        asked.append(options["batch_invariant"])
+        return plan(*arguments, **options)
+
+    monkeypatch.setattr(tl, "plan", recording)
+    status, text, record = bench([shape("a", FORESTS["tree"])], "--no-peers", "--batch-invariant")
+    assert (status, asked, record["batch_invariant"]) == (0, [True, True], True)
+    assert "batch-invariant" in text
+
+
+def test_a_run_that_is_cut_short_keeps_what_it_measured(bench, monkeypatch):
+    measure = command.measure
+
+    def interrupted(workload, *arguments):
+        if workload.name == "b":
+            raise KeyboardInterrupt
+        return measure(workload, *arguments)
+
+    monkeypatch.setattr(command, "measure", interrupted)
+    status, _, record = bench([shape(name, FORESTS["tree"]) for name in "abc"], "--no-peers")
+    assert (status, record["pending"]) == (130, ["b", "c"])
+    assert [result["name"] for result in record["results"]] == ["a"]
 
 
 def test_wrong_output_fails_the_run_and_gets_no_ratio(bench, monkeypatch):
@@ -227,6 +296,13 @@ def test_unequal_dims_get_a_peer_and_alias_only_if_latent(latent, bench):
     assert result["timings"]["per request"]["correct"]
     assert "torch per request is scaled_dot_product_attention" in text
     assert list(result["peers_left_out"]) == ["cascade"]
+
+
+def test_the_library_takes_every_shape_of_the_other_suite():
+    others = workloads.select(workloads.load(workloads.PACKAGED), [], ["gpu-other"])
+    assert {w.page_tokens for w in others} == {None, 1, 8, 48, 256}
+    for workload in others:
+        race.require_supported(workload.heads, "bfloat16", devices.Cpu())
 
 
 def test_packaged_mla_workloads_are_latent():
@@ -272,6 +348,7 @@ BAD_SHAPES = {
     "[3]": "workload 1: expected a JSON object",
     '[{"name": "a"}]': 'workload 1: "q_heads" is missing',
     json.dumps([shape("a", [[[1, 8]]], kv_heads=0)]): '"kv_heads" must be a whole number',
+    json.dumps([shape("a", [[[1, 8]]], page_size=0)]): '"page_size" must be a whole number',
     json.dumps([shape(None, [[[1, 8]]])]): '"name" and "suite" must be text, not null',
     json.dumps([shape("a", [])]): '"forest" must be a list',
     json.dumps([shape("a", [[1, 8]])]): "a level is [branch, tokens]",
@@ -294,8 +371,105 @@ def test_planning_times_each_call(monkeypatch, capsys):
     assert all(call in out for call in ("a small tree", "tl.plan", "plan.update", "plan.run"))
 
 
+class PretendCuda:
+    """Graphs that hold back the calls of plans, and a clock that only their replay moves."""
+
+    def __init__(self, monkeypatch):
+        self.capturing, self.milliseconds, self.drops_runs = None, 0, False
+        for name, milliseconds in {"run": 0.01, "update": 0.02}.items():
+            monkeypatch.setattr(tl.Plan, name, self.recorded(getattr(tl.Plan, name), milliseconds))
+
+    def recorded(self, method, milliseconds):
+        def call(*arguments, **options):
+            if self.capturing is None:
+                return method(*arguments, **options)
+            if not (self.drops_runs and "out" in options):
+                self.capturing.append((partial(method, *arguments, **options), milliseconds))
+            return options.get("out")
+
+        return call
+
+    def CUDAGraph(self):
+        def replay():
+            for call, _ in calls:
+                call()
+            self.milliseconds += sum(milliseconds for _, milliseconds in calls) or 8
+
+        calls = []
+        return SimpleNamespace(calls=calls, replay=replay)
+
+    @contextmanager
+    def graph(self, graph, stream):
+        self.capturing = graph.calls
+        yield
+        self.capturing = None
+
+    def Event(self, enable_timing):
+        event = SimpleNamespace(synchronize=tuple, elapsed_time=lambda stop: stop.at - event.at)
+        event.record = lambda: setattr(event, "at", self.milliseconds)
+        return event
+
+    def Stream(self):
+        return None
+
+    def set_device(self, index):
+        self.device = index
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    """The GPU's side of the benchmark, with the CPU's memory and kernels."""
+    cuda = PretendCuda(monkeypatch)
+    cuda.gpu = SimpleNamespace(name="X", sms=132, compute_capability=90, kernel="sm90")
+    cuda.gpu.memory_bytes = 10**9
+
+    def open_device(*_):
+        with monkeypatch.context() as patch:
+            patch.setattr(tl, "info", lambda: SimpleNamespace(gpus=[cuda.gpu]))
+            device = torch_gpu.TorchGpu(0)
+        device.name, device.arrays = "cpu:0", torch_gpu.TorchArrays("cpu")
+        return device
+
+    monkeypatch.setattr(command, "_open_device", open_device)
+    monkeypatch.setattr(torch_gpu, "cuda", cuda)
+    monkeypatch.setattr(torch_gpu, "STREAM_BYTES", 4000)
+    monkeypatch.setattr(torch_gpu, "PRODUCT_SIZE", 10)
+    monkeypatch.setattr(torch_kernels, "GPU_KERNELS", torch_kernels.CPU_KERNELS)
+    return cuda
+
+
+@pytest.mark.parametrize(
+    ("capability", "sms", "peak"), [(90, 132, 650e12), (90, 78, 2e6), (100, 148, 2e6)]
+)
+def test_a_gpu_is_timed_by_its_graphs(capability, sms, peak, bench, pretend_gpu):
+    pretend_gpu.gpu.compute_capability, pretend_gpu.gpu.sms = capability, sms
+    status, text, record = bench([shape("tree", FORESTS["tree"])])
+    (result,) = record["results"]
+    assert (status, len(result["timings"])) == (0, 4)
+    assert "Every timed output matches" in text
+    assert result["timings"]["trunkline"]["seconds"] == pytest.approx(10e-6)
+    assert result["planning_seconds"] == pytest.approx(20e-6)
+    limits = {"bytes_per_second": 8e6, "flops_per_second": peak, "launch_seconds": 5e-6}
+    assert result["limits"] == pytest.approx(limits)
+
+
+def test_a_graph_that_writes_nothing_is_wrong(bench, pretend_gpu):
+    pretend_gpu.drops_runs = True
+    status, text, _ = bench([shape("tree", FORESTS["tree"])], "--no-peers")
+    assert status == 1
+    assert "tree: trunkline is WRONG" in text
+
+
+def test_planning_on_a_gpu_is_timed_as_a_replay(pretend_gpu, monkeypatch, tmp_path):
+    monkeypatch.setattr(planning, "BATCHES", {"a small tree": FORESTS["tree"][0]})
+    assert main(["bench", "--planning", "--json", str(tmp_path / "out.json")]) == 0
+    costs = json.loads((tmp_path / "out.json").read_text())["costs"]
+    replayed = [cost["seconds"] for cost in costs if cost["call"] == planning.REPLAYED_UPDATE]
+    assert replayed == pytest.approx([20e-6])
+
+
 def test_gpu_contestants_are_right(bench, cuda):
-    shapes = [shape(name, forest, qk_dim=128, v_dim=128) for name, forest in FORESTS.items()]
+    shapes = [shape("gaps", FORESTS["gaps_in_levels"], qk_dim=128, v_dim=128)]
     status, text, _ = bench(shapes, "--device", cuda)
     assert status == 0
     assert "Every timed output matches" in text

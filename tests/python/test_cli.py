@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -28,6 +29,11 @@ BAD_USAGE = {
     "bench --isa z80": "z80",
     "bench --device tpu": "cpu, cuda or cuda:N",
     "bench --device cuda:99": "cuda:99 is not a GPU",
+    "bench --gpu-kernel sm70": "invalid choice",
+    "bench --gpu-kernel sm80 --device cpu": "cannot be combined",
+    "bench --page-size 0": "--page-size",
+    "bench --page-size 70000": "at most 65,536 tokens",
+    "bench --trace t.jsonl --page-size 48": "multiple of the page size 48, not 512",
     "bench --steps 3": "--steps needs --trace",
     "bench cpu-short --trace t.jsonl": "cannot be combined",
     "bench --planning --plot p.png": "nothing to plot",
@@ -56,6 +62,21 @@ def test_info_tells_what_is_in_use():
     assert f"{info.isa} (available: {', '.join(info.isas)})" in out
     assert "threads" in out
     assert ("not built" in out) != info.cuda_built
+
+
+def test_info_names_the_kernel_of_each_gpu(monkeypatch, capsys):
+    def gpu(name, capability, kernel):
+        facts = {"compute_capability": capability, "sms": 40, "memory_bytes": 16 * 10**9}
+        return SimpleNamespace(name=name, kernel=kernel, supported=bool(kernel), **facts)
+
+    gpus = [gpu("New", 89, "sm80"), gpu("Old", 75, "")]
+    info = SimpleNamespace(version="1", isa="", isas=[], threads=1, cuda_built=True, gpus=gpus)
+    monkeypatch.setattr(tl, "info", lambda: info)
+    assert main(["info"]) == 0
+    assert capsys.readouterr().out.splitlines()[-2:] == [
+        "GPU 0            New, sm_89, 40 SMs, 16.0 GB, kernel sm80",
+        "GPU 1            Old, sm_75, 40 SMs, 16.0 GB (this build has no kernels for it)",
+    ]
 
 
 def run_into(output, *arguments, unbuffered=""):

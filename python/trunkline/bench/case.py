@@ -6,12 +6,10 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
+from trunkline.bench.arrays import NUMPY, Array, Arrays
 from trunkline.bench.forest import Forest, Node
 from trunkline.bench.workloads import Heads
-
-HostArray = NDArray[Any]
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
@@ -28,37 +26,31 @@ def reference_row_bytes(heads: Heads) -> int:
     return 8 * (2 * heads.qk_dim + 3 * heads.v_dim + 3 * REFERENCE_CHUNK_TOKENS)
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
-    """Starts on a cache line, as an engine's memory does and NumPy's does not."""
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    return memory[start : start + size].view(dtype).reshape(shape)
-
-
-def _noise(shape: tuple[int, ...], dtype: np.dtype[Any], seed: int) -> HostArray:
+def _noise(arrays: Arrays, shape: tuple[int, ...], dtype: np.dtype[Any], seed: int) -> Array:
     """Normal values that repeat, which is far quicker. A prime period keeps tokens distinct."""
-    array = aligned_empty(shape, dtype)
+    array, count = arrays.empty(shape, dtype), math.prod(shape)
     flat = array.reshape(-1)
-    period = min(flat.size, 1_000_003)
-    values = np.random.default_rng(seed).standard_normal(period, np.float32).astype(dtype)
-    for start in range(0, flat.size, period):
-        flat[start : start + period] = values[: flat.size - start]
+    period = min(count, 1_000_003)
+    normal = np.random.default_rng(seed).standard_normal(period, np.float32)
+    values = arrays.adopt(normal.astype(dtype))
+    for start in range(0, count, period):
+        flat[start : start + period] = values[: count - start]
     return array
 
 
 class Case:
-    def __init__(self, forest: Forest, heads: Heads, dtype: str) -> None:
-        self.forest, self.heads, self.dtype = forest, heads, dtype
+    def __init__(self, forest: Forest, heads: Heads, dtype: str, arrays: Arrays = NUMPY) -> None:
+        self.forest, self.heads, self.dtype, self.arrays = forest, heads, dtype, arrays
         self.paging = forest.shuffled_paging()
+        self.batch = arrays.adopt(self.paging.block_table), arrays.adopt(self.paging.seq_lens)
         element = DTYPES[dtype]
         cache = (forest.pages, forest.page_tokens, heads.kv_heads)
-        self.q = _noise((forest.requests, heads.q_heads, heads.qk_dim), element, seed=1)
-        self.k = _noise((*cache, heads.qk_dim), element, seed=2)
+        self.q = _noise(arrays, (forest.requests, heads.q_heads, heads.qk_dim), element, seed=1)
+        self.k = _noise(arrays, (*cache, heads.qk_dim), element, seed=2)
         if heads.latent:
             self.v = self.k[..., : heads.v_dim]
         else:
-            self.v = _noise((*cache, heads.v_dim), element, seed=3)
+            self.v = _noise(arrays, (*cache, heads.v_dim), element, seed=3)
         self.out_shape = (forest.requests, heads.q_heads, heads.v_dim)
         self.token_bytes = heads.values_per_token * element.itemsize
         self.distinct_kv_bytes = forest.distinct_tokens * self.token_bytes
@@ -67,34 +59,44 @@ class Case:
         )
         self.flops = 2 * heads.q_heads * (heads.qk_dim + heads.v_dim) * forest.total_tokens
 
-    def gather(self, cache: HostArray, node: Node, start: int = 0, limit: int = 2**62) -> HostArray:
+    def gather(self, cache: Array, node: Node, start: int = 0, limit: int = 2**62) -> Array:
         """Up to `limit` of a node's tokens, from `start`, as [tokens, kv_heads, dim]."""
-        tokens = np.arange(start, min(start + limit, node.tokens))
-        page, offset = np.divmod(tokens, self.forest.page_tokens)
-        gathered: HostArray = cache[self.paging.pages_of[node][page], offset]
-        return gathered
+        slots = self._slots[node][start : start + limit]
+        return cache.reshape(-1, *cache.shape[2:])[slots]
 
     @cached_property
-    def reference(self) -> NDArray[np.float64]:
+    def _slots(self) -> dict[Node, Array]:
+        size = self.forest.page_tokens
+        slots = {}
+        for node, pages in self.paging.pages_of.items():
+            of_whole_pages = pages[:, None].astype(np.int64) * size + np.arange(size)
+            slots[node] = self.arrays.adopt(of_whole_pages.reshape(-1)[: node.tokens])
+        return slots
+
+    @cached_property
+    def reference(self) -> Array:
         """softmax(q k^T / sqrt(dim)) v. Scores are of unit size, so exp needs no shift."""
-        heads, chunk = self.heads, REFERENCE_CHUNK_TOKENS
+        arrays, heads, chunk = self.arrays, self.heads, REFERENCE_CHUNK_TOKENS
         group = heads.q_heads // heads.kv_heads
-        q = self.q.astype(np.float64).reshape(-1, heads.kv_heads, group, heads.qk_dim)
+        q = arrays.fp64(self.q).reshape(-1, heads.kv_heads, group, heads.qk_dim)
         q = q.swapaxes(0, 1).reshape(heads.kv_heads, -1, heads.qk_dim) / math.sqrt(heads.qk_dim)
-        weighted = np.zeros((*q.shape[:2], heads.v_dim))
-        total = np.zeros((*q.shape[:2], 1))
+        weighted = arrays.full((*q.shape[:2], heads.v_dim), 0, np.dtype(np.float64))
+        total = arrays.full(q.shape[:2], 0, np.dtype(np.float64))
         for node in self.forest.nodes:
             rows = np.s_[:, node.first * group : node.end * group]
             for start in range(0, node.tokens, chunk):
-                k, v = (self.gather(x, node, start, chunk).astype(float) for x in (self.k, self.v))
-                weights = np.exp(q[rows] @ k.transpose(1, 2, 0))
-                weighted[rows] += weights @ v.swapaxes(0, 1)
-                total[rows] += weights.sum(-1, keepdims=True)
-        out = (weighted / total).reshape(heads.kv_heads, -1, group, heads.v_dim)
+                k, v = (
+                    arrays.fp64(self.gather(cache, node, start, chunk)).swapaxes(0, 1)
+                    for cache in (self.k, self.v)
+                )
+                weights = arrays.exp(q[rows] @ k.swapaxes(1, 2))
+                weighted[rows] += weights @ v
+                total[rows] += weights.sum(-1)
+        out = (weighted / total[..., None]).reshape(heads.kv_heads, -1, group, heads.v_dim)
         return out.swapaxes(0, 1).reshape(self.out_shape)
 
-    def error(self, out: HostArray) -> float:
+    def error(self, out: Array) -> float:
         """The relative L2 error of the worst request; infinite if anything is NaN."""
-        wrong = np.square(out.astype(np.float64) - self.reference).sum((1, 2))
-        worst = math.sqrt((wrong / np.square(self.reference).sum((1, 2))).max())
+        wrong = ((self.arrays.fp64(out) - self.reference) ** 2).sum((1, 2))
+        worst = math.sqrt((wrong / (self.reference**2).sum((1, 2))).max())
         return math.inf if math.isnan(worst) else worst

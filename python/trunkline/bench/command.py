@@ -3,6 +3,7 @@
 import json
 import textwrap
 from argparse import Namespace
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,9 +16,10 @@ from trunkline.bench import report, workloads
 from trunkline.bench.case import DTYPES
 from trunkline.bench.devices import BenchDevice, Cpu, usable_gpus
 from trunkline.bench.files import UsageError, require_writable, writing
-from trunkline.bench.measure import Result, measure
+from trunkline.bench.forest import PAGE_TOKENS
+from trunkline.bench.measure import Method, Result, measure
 from trunkline.bench.options import settle
-from trunkline.bench.planning import host_costs
+from trunkline.bench.planning import planning_costs
 from trunkline.bench.race import OURS, UNSHARED, CannotRun, require_supported
 from trunkline.bench.replay import Engine, Replay
 from trunkline.bench.trace import read_trace
@@ -30,7 +32,7 @@ INSTALL_EXTRAS = "pip install 'trunkline[bench]'"
 class Run:
     options: Namespace
     device: BenchDevice
-    with_peers: bool
+    method: Method
     results: list[Result] = field(default_factory=list)
     record: dict[str, Any] = field(default_factory=dict)
     """What --json writes."""
@@ -41,10 +43,23 @@ def bench(options: Namespace) -> int:
     _check_outputs(options)
     has_torch = find_spec("torch") is not None
     device = _open_device(options, has_torch)
-    run = Run(options, device, with_peers=has_torch and not options.no_peers)
+    with_peers = has_torch and not options.no_peers
+    method = Method(
+        options.dtype, options.rounds, with_peers, options.batch_invariant, options.page_size
+    )
+    run = Run(options, device, method)
     title = f"{device.description}, {options.dtype}"
-    run.record.update(version=tl.__version__, hardware=device.description, dtype=options.dtype)
-    if run.with_peers and not options.planning:
+    if options.page_size:
+        title += f", pages of {options.page_size}"
+    if options.batch_invariant:
+        title += ", batch-invariant"
+    run.record.update(
+        version=tl.__version__,
+        hardware=device.description,
+        dtype=options.dtype,
+        batch_invariant=options.batch_invariant,
+    )
+    if with_peers and not options.planning:
         run.record["pytorch"] = _match_torch_threads()
         title += f", PyTorch {run.record['pytorch']}"
 
@@ -93,7 +108,10 @@ def _trace(run: Run) -> list[str]:
         shape = f"{heads.q_heads},{heads.kv_heads},{heads.qk_dim}"
         raise UsageError(f"cannot run --heads {shape} in {options.dtype}: {reason}") from None
     token_bytes = heads.values_per_token * DTYPES[options.dtype].itemsize
-    engine = Engine(options.memory // token_bytes, options.max_batch, options.block_tokens)
+    page_tokens = options.page_size or PAGE_TOKENS
+    engine = Engine(
+        options.memory // token_bytes, options.max_batch, options.block_tokens, page_tokens
+    )
     replay = Replay(read_trace(options.trace, options.block_tokens), engine)
     summary = replay.summary
     if not summary.steps:
@@ -136,34 +154,48 @@ def _trace(run: Run) -> list[str]:
 
 
 def _planning(run: Run) -> list[str]:
+    method = run.method
+    page_tokens = method.page_tokens or PAGE_TOKENS
     try:
-        costs = host_costs(run.device, run.options.dtype)
+        costs = planning_costs(run.device, method.dtype, page_tokens, method.batch_invariant)
     except TypeError as error:  # the device does not take this dtype
         raise UsageError(str(error)) from None
-    run.record["host_costs"] = [asdict(cost) for cost in costs]
+    run.record["costs"] = [asdict(cost) for cost in costs]
     rows = [[cost.batch, cost.call, report.duration(cost.seconds)] for cost in costs]
-    return [report.table([["batch", "call", "host time"], *rows])]
+    return [report.table([["batch", "call", "time"], *rows])]
+
+
+def _record_results(run: Run, skipped: dict[str, str], pending: list[Workload]) -> None:
+    suites = report.by_suite(run.results)
+    run.record.update(
+        results=[asdict(result) | {"ratios": result.ratios()} for result in run.results],
+        geometric_means={suite: report.geometric_means(suites[suite]) for suite in suites},
+        worst_ratios={suite: report.worst_ratios(suites[suite]) for suite in suites},
+        skipped=skipped,
+        pending=[workload.name for workload in pending],
+    )
+
+
+def _save_so_far(run: Run) -> None:
+    """A run that is killed then keeps what it has measured. A pipe gets only the final record."""
+    path = run.options.json
+    with suppress(OSError):  # the final write reports it
+        if path and (path.is_file() or not path.exists()):
+            path.write_text(_as_json(run.record), encoding="utf-8")
 
 
 def _measure_all(run: Run, chosen: list[Workload]) -> list[str]:
-    options, results = run.options, run.results
-    skipped = {}
+    results = run.results
+    skipped: dict[str, str] = {}
     with tqdm(chosen, unit="batch", leave=False) as progress:
-        for workload in progress:
+        for done, workload in enumerate(progress, 1):
             progress.set_description(workload.name)
             try:
-                result = measure(
-                    workload, run.device, options.dtype, options.rounds, run.with_peers
-                )
-                results.append(result)
+                results.append(measure(workload, run.device, run.method))
             except CannotRun as reason:
                 skipped[workload.name] = str(reason)
-    suites = report.by_suite(results)
-    run.record.update(
-        results=[asdict(result) | {"ratios": result.ratios()} for result in results],
-        geometric_means={suite: report.geometric_means(suites[suite]) for suite in suites},
-        skipped=skipped,
-    )
+            _record_results(run, skipped, chosen[done:])
+            _save_so_far(run)
     parts = (report.times_table, report.ratios_table, report.footnotes)
     sections = [part(results) for part in parts if results]
     if skipped:
@@ -192,6 +224,8 @@ def _open_device(options: Namespace, has_torch: bool) -> BenchDevice:
             tl.set_num_threads(options.threads)
         if options.isa:
             tl.set_isa(options.isa)
+        if options.gpu_kernel:
+            tl.set_gpu_kernel(options.gpu_kernel)
     except ValueError as error:
         raise UsageError(str(error)) from None
 

@@ -16,7 +16,7 @@ import numpy as np
 
 import trunkline as tl
 from trunkline import _arrays, _core
-from trunkline.bench.case import HostArray, aligned_empty
+from trunkline.bench.arrays import NUMPY, Array, HostArray, aligned_empty
 
 ROTATION_BYTES = 400_000_000
 MAX_COPIES = 4096
@@ -65,13 +65,15 @@ class Device(ABC):
     """As PyTorch spells it."""
     description: str
     memory_bytes: int
+    arrays = NUMPY
 
     @abstractmethod
-    def put(self, array: HostArray, copies: int) -> list[Any]:
-        """Copies of the array, each in memory of its own."""
+    def put(self, array: Array, copies: int) -> list[Any]:
+        """Copies of one of `arrays`, each in memory of its own."""
 
     @abstractmethod
-    def fetch(self, array: Any) -> HostArray: ...
+    def fetch(self, array: Any) -> Array:
+        """The way back from `put`."""
 
     @abstractmethod
     def sweep(self, calls: Sequence[Call]) -> Sweep: ...
@@ -130,14 +132,14 @@ class Gpu(Device):
     def __init__(self, index: int) -> None:
         gpu = tl.info().gpus[index]
         self.index, self.name = index, f"cuda:{index}"
-        self.description = f"{gpu.name}, {gpu.sms} SMs"
+        self.description = f"{gpu.name}, {gpu.sms} SMs, kernel {gpu.kernel}"
         self.memory_bytes = gpu.memory_bytes
 
-    def put(self, array: HostArray, copies: int) -> list[Any]:
+    def put(self, array: Array, copies: int) -> list[Any]:
         return [_arrays.to_device(array, self.index) for _ in range(copies)]
 
-    def fetch(self, array: Any) -> HostArray:
-        return np.asarray(array.numpy())
+    def fetch(self, array: Any) -> Array:
+        return array.numpy()
 
     def sweep(self, calls: Sequence[Call]) -> Sweep:
         (marker,) = self.put(np.zeros(1, np.float32), 1)

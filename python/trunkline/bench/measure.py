@@ -24,13 +24,25 @@ LIMIT_TRIALS_PER_ROUND = 2
 
 
 @dataclass(frozen=True)
+class Method:
+    dtype: str
+    rounds: int
+    with_peers: bool
+    batch_invariant: bool
+    page_tokens: int | None
+    """None leaves it to each workload."""
+
+
+@dataclass(frozen=True)
 class Result:
     name: str
     suite: str
     requests: int
+    page_size: int
     distinct_kv_bytes: int
     kv_bytes_read: int
     kv_bytes_saved: int
+    workspace_bytes: int
     flops: int
     limits: Limits
     floor_seconds: float
@@ -56,13 +68,12 @@ class Result:
         return {"to_floor": ours / self.floor_seconds, **speedups}
 
 
-def measure(
-    workload: Workload, device: BenchDevice, dtype: str, rounds: int, with_peers: bool
-) -> Result:
-    case = _case_that_fits(workload, device, dtype)
-    plan, contestants = enter_trunkline(case, device)
+def measure(workload: Workload, device: BenchDevice, method: Method) -> Result:
+    case = _case_that_fits(workload, device, method)
+    plan, contestants = enter_trunkline(case, device, method.batch_invariant)
+    planning = planning_seconds(plan, case.batch, device)  # first, so the race checks its plan
     left_out = {}
-    if with_peers:
+    if method.with_peers:
         from trunkline.bench.peers import enter_peer
 
         shares = case.forest.distinct_tokens < case.forest.total_tokens
@@ -75,29 +86,32 @@ def measure(
     trials: list[Limits] = []
 
     def try_limits() -> None:
-        trials.extend(device.try_limits(dtype) for _ in range(LIMIT_TRIALS_PER_ROUND))
+        trials.extend(device.try_limits(method.dtype) for _ in range(LIMIT_TRIALS_PER_ROUND))
 
-    timings = race(case, contestants, rounds, after_round=try_limits)
-    limits = Limits.best(trials)
+    timings = race(case, contestants, method.rounds, after_round=try_limits)
+    limits, stats = Limits.best(trials), plan.stats
     return Result(
         name=workload.name,
         suite=workload.suite,
         requests=case.forest.requests,
+        page_size=case.forest.page_tokens,
         distinct_kv_bytes=case.distinct_kv_bytes,
-        kv_bytes_read=plan.stats.kv_bytes_read,
-        kv_bytes_saved=plan.stats.kv_bytes_saved,
+        kv_bytes_read=stats.kv_bytes_read,
+        kv_bytes_saved=stats.kv_bytes_saved,
+        workspace_bytes=stats.workspace_bytes,
         flops=case.flops,
         limits=limits,
         floor_seconds=limits.floor(case.least_bytes, case.flops),
-        planning_seconds=planning_seconds(plan, case.paging),
+        planning_seconds=planning,
         timings=timings,
         peers_left_out=left_out,
     )
 
 
-def _case_that_fits(workload: Workload, device: BenchDevice, dtype: str) -> Case:
-    heads = workload.heads
-    page_tokens = GPU_LATENT_PAGE_TOKENS if heads.latent and device.name != "cpu" else PAGE_TOKENS
+def _case_that_fits(workload: Workload, device: BenchDevice, method: Method) -> Case:
+    heads, dtype = workload.heads, method.dtype
+    usual = GPU_LATENT_PAGE_TOKENS if heads.latent and device.name != "cpu" else PAGE_TOKENS
+    page_tokens = method.page_tokens or workload.page_tokens or usual
     forest = Forest(workload.requests, page_tokens)
     element = DTYPES[dtype].itemsize
     token_bytes = heads.values_per_token * element
@@ -112,4 +126,4 @@ def _case_that_fits(workload: Workload, device: BenchDevice, dtype: str) -> Case
             f"its caches, queries and outputs need {needed / 1e9:,.1f} GB, "
             f"too much of the device's {device.memory_bytes / 1e9:.1f} GB"
         )
-    return Case(forest, heads, dtype)
+    return Case(forest, heads, dtype, device.arrays)

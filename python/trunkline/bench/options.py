@@ -9,6 +9,7 @@ from trunkline.bench.files import UsageError
 from trunkline.bench.forest import PAGE_TOKENS
 from trunkline.bench.workloads import Heads
 
+MAX_PAGE_TOKENS = 65_536
 TRACE_DEFAULTS = {
     "memory": 2 * 10**9,
     "steps": 8,
@@ -33,6 +34,9 @@ def add_options(parser: ArgumentParser) -> None:
     add("--dtype", choices=DTYPES, default="bfloat16", help="default: bfloat16")
     add("--threads", type=_positive, metavar="N", help="CPU threads, for PyTorch too")
     add("--isa", help="a CPU instruction set that `trunkline info` lists")
+    add("--gpu-kernel", choices=["sm80"], help="use this kernel on Hopper too")
+    add("--batch-invariant", action="store_true", help="plan with batch_invariant=True")
+    add("--page-size", type=_page, metavar="N", help="tokens per page (default: the workload's)")
     add("--rounds", type=_positive, default=7, metavar="N", help="turns each (default: 7)")
     add("--no-peers", action="store_true", help="leave PyTorch's kernels out")
 
@@ -41,7 +45,7 @@ def add_options(parser: ArgumentParser) -> None:
     add("--steps", type=_positive, metavar="N", help="decode steps to time (default: 8)")
     add("--max-batch", type=_positive, metavar="N", help="requests per step (default: 256)")
     add("--heads", type=_heads, metavar="Q,KV,DIM", help="head shape (default: 32,8,128)")
-    add("--block-tokens", type=_block, metavar="N", help="tokens per hash id (default: 512)")
+    add("--block-tokens", type=_positive, metavar="N", help="tokens per hash id (default: 512)")
 
     add = parser.add_argument_group("output").add_argument
     add("--json", type=Path, metavar="FILE", help="write all figures")
@@ -59,11 +63,19 @@ def settle(options: Namespace) -> None:
         raise UsageError(f"{chosen[0]} cannot be combined with {chosen[1]}")
     if options.planning and options.plot:
         raise UsageError("--planning has nothing to plot")
+    if options.gpu_kernel and options.device == "cpu":
+        raise UsageError("--gpu-kernel cannot be combined with --device cpu")
+    if options.gpu_kernel:
+        options.device = options.device or "cuda"
     for name, default in TRACE_DEFAULTS.items():
         if getattr(options, name) is None:
             setattr(options, name, default)
         elif not options.trace:
             raise UsageError(f"--{name.replace('_', '-')} needs --trace")
+    if options.trace and options.block_tokens % (page := options.page_size or PAGE_TOKENS):
+        raise UsageError(
+            f"--block-tokens must be a multiple of the page size {page}, not {options.block_tokens}"
+        )
 
 
 def _positive(text: str) -> int:
@@ -72,9 +84,9 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _block(text: str) -> int:
-    if _positive(text) % PAGE_TOKENS:
-        raise ArgumentTypeError(f"expected a multiple of the page size {PAGE_TOKENS}, not {text}")
+def _page(text: str) -> int:
+    if _positive(text) > MAX_PAGE_TOKENS:
+        raise ArgumentTypeError(f"expected at most {MAX_PAGE_TOKENS:,} tokens, not {text}")
     return int(text)
 
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from trunkline.bench import torch_kernels
-from trunkline.bench.case import DTYPES, Case, HostArray, aligned_empty
+from trunkline.bench.arrays import Array
+from trunkline.bench.case import DTYPES, Case
 from trunkline.bench.devices import Device, Sweep, copies_for
 from trunkline.bench.forest import Node
 from trunkline.bench.race import CASCADE, CannotRun, Contestant
@@ -41,7 +42,8 @@ def enter_peer(name: str, case: Case, device: Device) -> Contestant:
         paths = enumerate(case.forest.paths())
         sources = {Node(r, r + 1, sum(n.tokens for n in path), 0): path for r, path in paths}
         levels = [list(sources)]
-    dtypes = list(DTYPES) if device.name == "cpu" else ["bfloat16", "float16"]
+    # Tensor cores take bfloat16 and float16 at one speed.
+    dtypes = list(DTYPES) if device.name == "cpu" else [case.dtype]
     peers = [_Peer(case, device, sources, dtype) for dtype in dtypes]
     fused = torch_kernels.CPU_KERNELS if device.name == "cpu" else torch_kernels.GPU_KERNELS
     try:
@@ -133,10 +135,10 @@ class _Peer:
         lse = out.new_full(out.shape[:2], -math.inf, dtype=torch.float32)
         return [lambda copy: (out, lse)] if rows else []
 
-    def _unpaged(self, paged: HostArray, kernel: Kernel, batch: list[Node]) -> Sequence[Tensor]:
+    def _unpaged(self, paged: Array, kernel: Kernel, batch: list[Node]) -> Sequence[Tensor]:
         @cache
         def gathered(part: Node) -> Tensor:
-            return as_tensor(self.case.gather(paged, part)).to(self.q.device)
+            return as_tensor(self.case.gather(paged, part))
 
         copies = self._empty(self.copies, *kernel.kv_shape(batch, *paged.shape[2:]))
         for node, tokens in zip(batch, kernel.by_node(copies[0], batch), strict=True):
@@ -148,16 +150,14 @@ class _Peer:
         return copies.unbind()
 
     def _empty(self, *shape: int) -> Tensor:
-        if self.device.name != "cpu":
-            return self.q.new_empty(shape)
         # NumPy asks for huge pages and PyTorch does not; the peer gets the memory that we get.
-        return as_tensor(aligned_empty(shape, DTYPES[self.dtype]))
+        return as_tensor(self.device.arrays.empty(shape, DTYPES[self.dtype]))
 
     def _sweep(self, attend: Callable[[int], object]) -> Sweep:
         return self.device.sweep([partial(attend, copy) for copy in range(self.copies)])
 
-    def _unfold(self, outs: list[Tensor]) -> HostArray:
-        out = torch.cat(outs).float().cpu().numpy()
+    def _unfold(self, outs: list[Tensor]) -> Tensor:
+        out = torch.cat(outs).float()
         by_request = out.reshape(-1, self.group, *out.shape[1:])
         return by_request.swapaxes(1, 2).reshape(self.case.out_shape)
 

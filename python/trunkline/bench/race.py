@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 import trunkline as tl
-from trunkline.bench.case import DTYPES, TOLERANCES, Case, HostArray
+from trunkline.bench.arrays import Array
+from trunkline.bench.case import DTYPES, TOLERANCES, Case
 from trunkline.bench.devices import Cpu, Device, Sweep, copies_for
 from trunkline.bench.forest import PAGE_TOKENS
 from trunkline.bench.workloads import Heads
@@ -31,7 +32,7 @@ class CannotRun(Exception):
 @dataclass(frozen=True)
 class Contestant:
     sweep: Sweep
-    fetch: Callable[[Any], HostArray]
+    fetch: Callable[[Any], Array]
     """Turns what a call returned into [requests, q_heads, v_dim]."""
     dtype: str
     kernel: str
@@ -62,7 +63,9 @@ def require_supported(heads: Heads, dtype: str, device: Device) -> None:
             raise CannotRun(str(error)) from None
 
 
-def enter_trunkline(case: Case, device: Device) -> tuple[tl.Plan, dict[str, Contestant]]:
+def enter_trunkline(
+    case: Case, device: Device, batch_invariant: bool = False
+) -> tuple[tl.Plan, dict[str, Contestant]]:
     """Returns the plan that shares, and trunkline with and without sharing."""
     copies = copies_for(case.distinct_kv_bytes)
     (q,), keys = device.put(case.q, 1), device.put(case.k, copies)
@@ -72,12 +75,13 @@ def enter_trunkline(case: Case, device: Device) -> tuple[tl.Plan, dict[str, Cont
         values = device.put(case.v, copies)
     plans, contestants = {}, {}
     for name, share in {OURS: True, UNSHARED: False}.items():
-        batch = case.paging.block_table, case.paging.seq_lens
         try:
-            plans[name] = plan = tl.plan(q, keys[0], values[0], *batch, share=share)
+            plans[name] = plan = tl.plan(
+                q, keys[0], values[0], *case.batch, share=share, batch_invariant=batch_invariant
+            )
         except (ValueError, TypeError) as error:
             raise CannotRun(str(error)) from None
-        outs = device.put(np.full(case.out_shape, np.nan, case.q.dtype), copies)
+        outs = device.put(case.arrays.full(case.out_shape, np.nan, DTYPES[case.dtype]), copies)
         layers = zip(keys, values, outs, strict=True)
         sweep = device.sweep([partial(plan.run, q, k, v, out=out) for k, v, out in layers])
         contestants[name] = Contestant(sweep, device.fetch, case.dtype, plan.stats.kernel)

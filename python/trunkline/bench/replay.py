@@ -13,6 +13,7 @@ class Engine:
     capacity_tokens: int
     max_batch: int
     block_tokens: int
+    page_tokens: int = PAGE_TOKENS
 
     def private_prompt(self, arrival: Arrival) -> int:
         return arrival.input_tokens - len(arrival.full_blocks) * self.block_tokens
@@ -20,7 +21,7 @@ class Engine:
     def reservation(self, arrival: Arrival) -> int:
         """Private pages, for the whole output from the start, so that nothing is preempted."""
         tokens = self.private_prompt(arrival) + arrival.output_tokens
-        return -(-tokens // PAGE_TOKENS) * PAGE_TOKENS
+        return -(-tokens // self.page_tokens) * self.page_tokens
 
     def can_ever_hold(self, arrival: Arrival) -> bool:
         shared = len(arrival.full_blocks) * self.block_tokens

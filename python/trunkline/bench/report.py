@@ -41,11 +41,21 @@ def by_suite(results: Sequence[Result]) -> dict[str, list[Result]]:
     return suites
 
 
-def geometric_means(results: Sequence[Result]) -> dict[str, float]:
-    """Each ratio's mean over the results that have it."""
+def _ratio_columns(results: Sequence[Result]) -> dict[str, list[float]]:
+    """Each ratio, from the results that have it."""
     ratios = [result.ratios() for result in results]
     columns = {key: [row[key] for row in ratios if key in row] for key in RATIO_TITLES}
-    return {key: statistics.geometric_mean(values) for key, values in columns.items() if values}
+    return {key: values for key, values in columns.items() if values}
+
+
+def geometric_means(results: Sequence[Result]) -> dict[str, float]:
+    return {key: statistics.geometric_mean(x) for key, x in _ratio_columns(results).items()}
+
+
+def worst_ratios(results: Sequence[Result]) -> dict[str, float]:
+    return {
+        key: max(x) if key == "to_floor" else min(x) for key, x in _ratio_columns(results).items()
+    }
 
 
 def times_table(results: Sequence[Result]) -> str:
@@ -73,6 +83,7 @@ def ratios_table(results: Sequence[Result]) -> str:
         rows += [[r.name, f"{saved_fraction([r]):.1%}", *cells(r.ratios())] for r in members]
         if len(members) > 1:
             rows.append([f"geometric mean, {suite}", "", *cells(geometric_means(members))])
+            rows.append([f"worst, {suite}", "", *cells(worst_ratios(members))])
     return table(rows)
 
 

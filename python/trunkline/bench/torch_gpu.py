@@ -1,44 +1,88 @@
 """A GPU driven through PyTorch, which provides CUDA graphs and events."""
 
-from collections.abc import Sequence
-from functools import cached_property
+import gc
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from trunkline.bench.case import HostArray
+import trunkline as tl
+from trunkline.bench.arrays import Array, Arrays, HostArray
 from trunkline.bench.devices import BenchDevice, Call, Gpu, Limits, Sweep
 
 HOPPER_ATTENTION_FLOPS = 650e12
+HOPPER_SMS = 132  # the H100 SXM and the H200; cut-down parts cannot reach that peak
 LAUNCH_AND_MERGE_SECONDS = 5e-6
 LEAST_CALLS_PER_GRAPH = 8  # spreads the cost of the events and of the graph's own launch
+STREAM_BYTES = 2**30
+PRODUCT_SIZE = 4096
+
+cuda: Any = torch.cuda  # its graphs and events have no annotations
 
 
-def as_tensor(array: HostArray) -> torch.Tensor:
+def as_tensor(array: Array) -> torch.Tensor:
     """Goes by way of bytes, since PyTorch does not know NumPy's bfloat16."""
+    if isinstance(array, torch.Tensor):
+        return array
     return torch.from_numpy(array.view(np.uint8)).view(getattr(torch, array.dtype.name))
+
+
+class TorchArrays(Arrays):
+    """Keeps a case on the GPU, where filling and checking gigabytes takes no time to speak of."""
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        return torch.empty(shape, dtype=getattr(torch, dtype.name), device=self._device)
+
+    def adopt(self, array: HostArray) -> Array:
+        return as_tensor(array).to(self._device)
+
+    def fp64(self, array: Array) -> Array:
+        return array.double()
+
+    def exp(self, array: Array) -> Array:
+        return array.exp()
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Destroying an old graph or plan in the middle of a capture can spoil it."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 class TorchGpu(Gpu, BenchDevice):
     def __init__(self, index: int) -> None:
         super().__init__(index)
-        torch.cuda.set_device(index)
+        cuda.set_device(index)
+        self.arrays = TorchArrays(self.name)
+        gpu = tl.info().gpus[index]
+        self._is_whole_hopper = gpu.compute_capability == 90 and gpu.sms >= HOPPER_SMS
+        self._capture_stream = cuda.Stream()  # PyTorch's own stays on the first device it saw
 
-    def put(self, array: HostArray, copies: int) -> list[Any]:
-        first = as_tensor(array).to(self.name)
-        return [first, *(first.clone() for _ in range(copies - 1))]
+    def put(self, array: Array, copies: int) -> list[Any]:
+        return [as_tensor(array).to(self.name, copy=True) for _ in range(copies)]
 
-    def fetch(self, array: Any) -> HostArray:
-        return np.asarray(array.float().cpu())
+    def fetch(self, array: Any) -> Array:
+        return array
 
     def sweep(self, calls: Sequence[Call]) -> Sweep:
         for call in calls:
-            call()  # set-up on first use cannot be captured
+            written = call()  # set-up on first use cannot be captured
+            if isinstance(written, torch.Tensor):
+                written.fill_(math.nan)  # so that only what the graph writes can pass the check
         calls = list(calls) * -(-LEAST_CALLS_PER_GRAPH // len(calls))
-        cuda: Any = torch.cuda  # its graphs and events have no annotations
         graph = cuda.CUDAGraph()
-        with cuda.graph(graph):
+        with _without_collection(), cuda.graph(graph, stream=self._capture_stream):
             outputs = [call() for call in calls]
 
         def timed() -> tuple[float, list[Any]]:
@@ -55,7 +99,9 @@ class TorchGpu(Gpu, BenchDevice):
 
     def try_limits(self, dtype: str) -> Limits:
         bandwidth = max(moved / sweep()[0] for moved, sweep in self._streams)
-        return Limits(bandwidth, HOPPER_ATTENTION_FLOPS, LAUNCH_AND_MERGE_SECONDS)
+        if self._is_whole_hopper:
+            return Limits(bandwidth, HOPPER_ATTENTION_FLOPS, LAUNCH_AND_MERGE_SECONDS)
+        return Limits(bandwidth, 2 * PRODUCT_SIZE**3 / self._product()[0], LAUNCH_AND_MERGE_SECONDS)
 
     def repeat(self, array: HostArray, times: int) -> Any:
         return self.put(array, 1)[0].expand(times, *array.shape)
@@ -63,9 +109,16 @@ class TorchGpu(Gpu, BenchDevice):
     @cached_property
     def _streams(self) -> list[tuple[int, Sweep]]:
         """A sum and a copy, with the bytes that each moves. Either may come closer to the limit."""
-        source = torch.ones(2**28, device=self.name)
+        source = torch.ones(STREAM_BYTES // 4, dtype=torch.float32, device=self.name)
         target = torch.empty_like(source)
         return [
             (source.nbytes, self.sweep([source.sum])),
             (2 * source.nbytes, self.sweep([lambda: target.copy_(source)])),
         ]
+
+    @cached_property
+    def _product(self) -> Sweep:
+        """On random values, since zeros draw less power and so run at a higher clock."""
+        shape = (3, PRODUCT_SIZE, PRODUCT_SIZE)
+        a, b, out = torch.randn(shape, dtype=torch.bfloat16, device=self.name)
+        return self.sweep([partial(torch.mm, a, b.T, out=out)])

@@ -103,7 +103,8 @@ class Varlen(Kernel):
 
         def attend(k: Tensor, v: Tensor) -> State:
             out, lse, *_ = self.op(q, k, v, *lengths)
-            return out, lse.view(q.shape[1], q.shape[0]).T
+            # [heads, rows], but [rows, heads, 1] from cuDNN in older versions of PyTorch.
+            return out, lse.T if lse.dim() == 2 else lse.squeeze(2)
 
         return attend
 
@@ -119,6 +120,13 @@ def _flash_varlen(q: Tensor, k: Tensor, v: Tensor, *lengths: Any) -> Any:
 
 
 def _cudnn_varlen(q: Tensor, k: Tensor, v: Tensor, *lengths: Any) -> Any:
+    """Keeps to what PyTorch's own wrapper allows, which the operator does not check."""
+    if not hasattr(aten, "_cudnn_attention_forward"):
+        raise RuntimeError("this PyTorch has no variable-length cuDNN attention")
+    cudnn: Any = torch.backends.cudnn
+    version, (*_, max_rows, _) = cudnn.version() or 0, lengths
+    if version < (91800 if max_rows > 128 else 92400) or max_rows == 1 or q.shape[-1] > 128:
+        raise RuntimeError(f"cuDNN {version} does not take this variable-length batch")
     return aten._cudnn_attention_forward(q, k, v, None, *lengths, compute_log_sumexp=True)
 
 

@@ -36,6 +36,7 @@ class Workload:
     suite: str
     heads: Heads
     requests: list[Request]
+    page_tokens: int | None = None
 
 
 def requests_of(trees: Any) -> list[Request]:
@@ -71,9 +72,11 @@ def load(path: Path) -> list[Workload]:
         try:
             heads, requests = _heads(record), requests_of(field(record, "forest"))
             name, suite = _label(field(record, "name")), _label(record.get("suite", "custom"))
+            size = record.get("page_size")
+            page_tokens = None if size is None else whole(size, '"page_size"', 1)
         except ValueError as error:
             raise UsageError(f"{path}, workload {number}: {error}") from None
-        workloads.append(Workload(name, suite, heads, requests))
+        workloads.append(Workload(name, suite, heads, requests, page_tokens))
     return workloads
 
 
