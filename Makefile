@@ -11,7 +11,7 @@ PACKAGE_SOURCES := CMakeLists.txt pyproject.toml \
 CPP_FILES := $(shell find examples include python src tests -type f \
                \( -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu' \))
 
-.PHONY: demo test test-cpp test-sanitize test-emulated test-python \
+.PHONY: demo gpu-check gpu-check-prepare test test-cpp test-sanitize test-emulated test-python \
         lint lint-format lint-cpp lint-python format clean
 .NOTPARALLEL:
 
@@ -32,6 +32,16 @@ test-emulated: build-native build-aarch64
 
 test-python: .venv/installed-test
 	$(BIN)/pytest
+
+# These two leave .venv/ alone, and the first installs and downloads nothing: docs/gpu-check.md.
+GPU_CHECK := PYTHONPATH=scripts$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m gpu_check
+
+gpu-check:
+	@$(GPU_CHECK) $(OPTIONS)
+
+gpu-check-prepare:
+	@$(NEED) googletest
+	@$(GPU_CHECK).supplies
 
 lint: lint-format lint-python lint-cpp
 

@@ -1,0 +1,1 @@
+"""Verifies a release on a GPU. docs/gpu-check.md describes it."""
