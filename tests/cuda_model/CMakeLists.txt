@@ -41,8 +41,9 @@ add_library(trunkline_on_model STATIC ${kernel_sources})
 target_link_libraries(trunkline_on_model PUBLIC cuda_model PRIVATE trunkline_host_objects)
 target_compile_definitions(trunkline_on_model PRIVATE TL_CUDA_ARCHITECTURES=80,90)
 
-set(instruction_tests tests/copy_test.cu tests/product_test.cu tests/thread_test.cu)
-list(TRANSFORM instruction_tests PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+set(portable_tests copy_test.cu product_test.cu thread_test.cu)
+set(instruction_tests ${portable_tests} sm90_tma_test.cu sm90_wgmma_test.cu)
+list(TRANSFORM instruction_tests PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/tests/)
 compile_as_cxx(${instruction_tests})
 add_executable(cuda_model_tests ${instruction_tests} tests/fault_test.cpp tests/runtime_test.cpp
                                 tests/stream_test.cpp)

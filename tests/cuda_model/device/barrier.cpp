@@ -72,9 +72,8 @@ void init(Barrier& barrier, uint32_t arrivals) {
 }
 
 // Arrivals yield, so that whoever they release can overwrite what this thread has yet to read.
-void arrive(Barrier& barrier, uint32_t count) {
-  if (count == 0) cuda_model::fault("arrives at an mbarrier with a count of 0");
-  MBarrier::of(barrier).owe(-int64_t{count}, 0);
+void arrive(Barrier& barrier) {
+  MBarrier::of(barrier).owe(-1, 0);
   block().scheduler.yield();
 }
 

@@ -1,45 +1,15 @@
-// cp.async and TMA.
-#include <numeric>
-
-#include "cuda/ptx/copy.cuh"
-#include "cuda/sm90/tile.cuh"
-#include "harness.h"
+// cp.async.
+#include "stage.cuh"
 
 namespace trunkline::cuda_model {
 namespace {
 
 TL_INSTRUCTION_SUITE(Copies);
 
-struct Stage {
-  cuda::sm90::Tile<16, 64> tile;
-  ptx::Barrier full;
-};
-
-std::vector<uint16_t> count_from_1(size_t size) {
-  std::vector<uint16_t> values(size);
-  std::iota(values.begin(), values.end(), 1);
-  return values;
-}
-
-TL_DEVICE Stage& set_up(int arrivals) {
-  Stage& stage = shared_as<Stage>();
-  if (ptx::thread_index() == 0) ptx::init(stage.full, arrivals);
-  ptx::fence_async_proxy();
-  ptx::sync_block();
-  return stage;
-}
-
-// Each of 128 threads writes out a chunk, which in `gather` another thread copied.
-TL_DEVICE void write_out(Stage& stage, uint16_t* out) {
-  const int chunk = 127 - ptx::thread_index();
-  ptx::wait(stage.full, 0);
-  for (int i = 0; i < 8; ++i) out[chunk * 8 + i] = stage.tile.chunk_at(chunk / 8, chunk % 8)[i];
-}
-
 __global__ void gather(const uint16_t* in, int rows, bool hold, uint16_t* out) {
   Stage& stage = set_up(128);
   const int chunk = ptx::thread_index();
-  ptx::copy_16_bytes(stage.tile.chunk_at(chunk / 8, chunk % 8), in + chunk * 8, chunk / 8 < rows);
+  ptx::copy_16_bytes(stage.tile.packet_at(chunk / 8, chunk % 8), in + chunk * 8, chunk / 8 < rows);
   hold ? ptx::hold_for_copies(stage.full) : ptx::wait_for_copies();
   ptx::arrive(stage.full);
   write_out(stage, out);
@@ -57,60 +27,6 @@ void expect_gather(int rows, bool hold) {
 TEST_P(Copies, CpAsyncCanHoldABarrier) { expect_gather(16, true); }
 TEST_P(Copies, CpAsyncCanBeAwaited) { expect_gather(16, false); }
 TEST_P(Copies, CpAsyncWritesZerosUnlessItReads) { expect_gather(11, true); }
-
-struct Corner {
-  int32_t at[4];
-};
-
-// Boxes of 4 rows, so that every other one starts in the middle of the swizzle's pattern.
-__global__ void load_boxes(const __grid_constant__ CUtensorMap map, const Corner* corners,
-                           uint16_t* out) {
-  Stage& stage = set_up(1);
-  const int thread = ptx::thread_index();
-  if (thread == 0) {
-    ptx::prefetch(map);
-    ptx::arrive_expecting(stage.full, sizeof(stage.tile));
-  }
-  if (thread < 4)
-    ptx::copy_box(stage.tile.panels[0][4 * thread], map, corners[thread].at, stage.full);
-  write_out(stage, out);
-}
-
-void expect_boxes(const std::vector<Corner>& corners) {
-  // [page 3][token 5][head 2][column 96], whose strides do not grow with the map's axes.
-  const DeviceArray<uint16_t> cache(count_from_1(3 * 5 * 2 * 96));
-  const Tensor tensor{cache.data(), {96, 5, 2, 3}, {384, 192, 1920}, {64, 2, 2, 1}};
-  CUtensorMap map;
-  ASSERT_EQ(tensor.encode(map), CUDA_SUCCESS);
-  const DeviceArray<uint16_t> out(16 * 64);
-  check(
-      run(load_boxes, {128, sizeof(Stage)}, map, DeviceArray<Corner>(corners).data(), out.data()));
-
-  std::vector<uint16_t> expected;
-  for (const auto& [at] : corners) {
-    for (int i = 0; i < 4 * 64; ++i) {
-      const int column = at[0] + i % 64;
-      const int token = at[1] + i / 64 % 2;
-      const int head = at[2] + i / 128;
-      const bool inside = Range{0, 96}.contains(column) && Range{0, 5}.contains(token) &&
-                          Range{0, 2}.contains(head) && Range{0, 3}.contains(at[3]);
-      expected.push_back(inside ? 1 + ((at[3] * 5 + token) * 2 + head) * 96 + column : 0);
-    }
-  }
-  EXPECT_EQ(out.read(), expected);
-}
-
-TEST_P(Copies, TmaSwizzlesByAddress) {
-  expect_boxes({{0, 0, 0, 0}, {32, 3, 0, 2}, {8, 1, 0, 1}, {0, 2, 0, 2}});
-}
-
-TEST_P(Copies, TmaFillsPastEveryEdgeWithZeros) {
-  expect_boxes({{64, 0, 0, 2}, {-8, 4, 0, 0}, {0, -1, 0, 1}, {0, 0, 1, 1}});
-}
-
-TEST_P(Copies, TmaCountsTheBytesOfBoxesWhollyOutOfBounds) {
-  expect_boxes({{128, 0, 0, 0}, {0, -2, 0, 0}, {0, 0, 0, -1}, {0, 0, 0, INT32_MAX}});
-}
 
 }  // namespace
 }  // namespace trunkline::cuda_model

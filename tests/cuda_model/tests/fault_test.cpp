@@ -5,7 +5,7 @@
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/wgmma.cuh"
-#include "cuda/sm90/tile.cuh"
+#include "cuda/sm90/operand.cuh"
 #include "harness.h"
 
 namespace trunkline::cuda_model {
@@ -32,8 +32,8 @@ constexpr int kRounds = 4;
 constexpr uint16_t kOne = 0x3F80;
 
 struct Pipe {
-  cuda::sm90::Tile<64, 64> q;
-  cuda::sm90::Tile<64, 64> kv;
+  cuda::Tile<64, 64> q;
+  cuda::Tile<64, 64> kv;
   ptx::Barrier q_full;
   ptx::Barrier kv_full;
   ptx::Barrier kv_empty;
@@ -42,7 +42,7 @@ struct Pipe {
 void produce(Pipe& pipe, const CUtensorMap& map, const uint16_t* ones, Mistake mistake) {
   const int lane = ptx::thread_index() % 32;
   for (int chunk = lane; chunk < 64 * 8; chunk += 32) {
-    ptx::copy_16_bytes(pipe.q.chunk_at(chunk / 8, chunk % 8), ones, true);
+    ptx::copy_16_bytes(pipe.q.packet_at(chunk / 8, chunk % 8), ones, true);
   }
   if (mistake != Mistake::no_hold) ptx::hold_for_copies(pipe.q_full);
   ptx::arrive(pipe.q_full);
@@ -56,6 +56,8 @@ void produce(Pipe& pipe, const CUtensorMap& map, const uint16_t* ones, Mistake m
 }
 
 float consume(Pipe& pipe, Mistake mistake) {
+  const cuda::sm90::Operand q(pipe.q);
+  const cuda::sm90::Operand kv(pipe.kv);
   ptx::wait(pipe.q_full, 0);
   if (mistake != Mistake::no_proxy_fence) ptx::fence_async_proxy();
   float d[32] = {};
@@ -64,9 +66,9 @@ float consume(Pipe& pipe, Mistake mistake) {
     std::fill_n(a, 4, kOne * 0x10001U);
     if (mistake != Mistake::no_wait_for_copy) ptx::wait(pipe.kv_full, round & 1);
     if (mistake != Mistake::no_wgmma_fence) ptx::wgmma_fence();
-    ptx::wgmma_from_shared<Bf16, 64>(d, pipe.q.across_columns(0), pipe.kv.across_columns(0), true);
+    ptx::wgmma_from_shared<Bf16, 64>(d, q.across_columns(0), kv.across_columns(0), true);
     if (mistake != Mistake::idle_warp || ptx::thread_index() < 96) {
-      ptx::wgmma_from_registers<Bf16, 64>(d, a, pipe.kv.across_rows(0, 0));
+      ptx::wgmma_from_registers<Bf16, 64>(d, a, kv.across_rows(0, 0));
     }
     if (mistake == Mistake::reused_a_registers) a[0] = 0;
     ptx::wgmma_commit();
@@ -193,7 +195,7 @@ TEST(Faults, SharedAddresses) {
   expect_fault({1, 64}, "cp.async touches 16 bytes at offset 64",
                [] { ptx::copy_16_bytes(shared_as<char[64]>() + 64, nullptr, false); });
   expect_fault({128, 1024}, "wgmma touches", [] {
-    const uint64_t tile = shared_as<cuda::sm90::Tile<8, 64>>().across_columns(0);
+    const uint64_t tile = cuda::sm90::Operand(shared_as<cuda::Tile<8, 64>>()).across_columns(0);
     float d[32] = {};
     ptx::wgmma_fence();
     ptx::wgmma_from_shared<Bf16, 64>(d, tile, tile, false);
@@ -210,7 +212,7 @@ TEST(Faults, TmaOverwritesWhatLdmatrixRead) {
   expect_fault({32, sizeof(Pipe)}, "ldmatrix read there", [] {
     Pipe& pipe = shared_as<Pipe>();
     uint32_t matrices[4];
-    ptx::load_matrices(matrices, pipe.kv.chunk_at(ptx::thread_index(), 0));
+    ptx::load_matrices(matrices, pipe.kv.packet_at(ptx::thread_index(), 0));
     if (ptx::thread_index() == 0) ptx::copy_box(&pipe.kv, map, {0, 0, 0, 0}, pipe.kv_full);
   });
 }

@@ -91,7 +91,9 @@ struct Tensor {
   }
 };
 
-/// Runs once on a GPU, which must be a Hopper, and once per order on the model.
+/// Runs once on a GPU, and once per order on the model. There, what every GPU from 8.0 has runs on
+/// both the oldest and Hopper.
+template <bool kHopperOnly>
 class Instruction : public testing::TestWithParam<int> {
 #ifdef __CUDACC__
  public:
@@ -99,8 +101,10 @@ class Instruction : public testing::TestWithParam<int> {
 
   void SetUp() override {
     cudaDeviceProp device;
-    if (cudaGetDeviceProperties(&device, 0) != cudaSuccess || device.major != 9) {
-      GTEST_SKIP() << "needs a GPU of compute capability 9.0";
+    const int major = cudaGetDeviceProperties(&device, 0) == cudaSuccess ? device.major : 0;
+    if (kHopperOnly ? major != 9 : major < 8) {
+      GTEST_SKIP() << "needs a GPU of compute capability "
+                   << (kHopperOnly ? "9.0" : "8.0 or later");
     }
   }
 #else
@@ -108,15 +112,18 @@ class Instruction : public testing::TestWithParam<int> {
   static constexpr int kRuns = 5;
 
  private:
-  ScopedMachine machine_{{.order = GetParam() < 2 ? static_cast<Order>(GetParam()) : Order::random,
+  ScopedMachine machine_{{.major = kHopperOnly || GetParam() == kRuns - 1 ? 9 : 8,
+                          .order = GetParam() < 2 ? static_cast<Order>(GetParam()) : Order::random,
                           .seed = static_cast<uint64_t>(GetParam())}};
 #endif
 };
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument names a class
-#define TL_INSTRUCTION_SUITE(Suite)    \
-  class Suite : public Instruction {}; \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Range(0, Instruction::kRuns))
+#define TL_SUITE(Suite, hopper_only)                \
+  class Suite : public Instruction<hopper_only> {}; \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Range(0, Suite::kRuns))
 // NOLINTEND(bugprone-macro-parentheses)
+#define TL_INSTRUCTION_SUITE(Suite) TL_SUITE(Suite, false)
+#define TL_HOPPER_SUITE(Suite) TL_SUITE(Suite, true)
 
 }  // namespace trunkline::cuda_model

@@ -26,7 +26,6 @@ TEST(Runtime, LaunchesHaveLimits) {
 }
 
 TEST(Runtime, MuchSharedMemoryNeedsAnOptInOnEachDevice) {
-  const ScopedMachine scope({.devices = 2});
   const auto allow = [](int bytes) {
     return cudaFuncSetAttribute(nothing, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
   };
@@ -55,7 +54,6 @@ TEST(Runtime, SharedMemoryFollowsTheComputeCapability) {
 }
 
 TEST(Runtime, ANewThreadHasNoContext) {
-  const ScopedMachine scope({.devices = 2});
   const auto context = [] {
     CUcontext current = nullptr;
     cuCtxGetCurrent(&current);

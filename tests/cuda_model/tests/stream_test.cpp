@@ -56,7 +56,6 @@ class Streams : public testing::Test {
     return cudaGraphDestroy(captured);
   }
 
-  ScopedMachine machine{{.devices = 2}};
   DeviceArray<int> total{std::vector{0}};
   cudaStream_t stream = nullptr;
   cudaStream_t other = nullptr;

@@ -1,5 +1,6 @@
-// Collectives, barriers and conversions.
+// Collectives, barriers, atomics and conversions.
 #include <cmath>
+#include <cstdlib>
 
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/math.cuh"
@@ -46,9 +47,50 @@ __global__ void reverse_all(int* out) {
 
 TEST_P(Threads, SyncBlockWaitsForAllThatHaveNotExited) {
   const DeviceArray<int> out(192);
-  check(run(reverse_all, {96, 256, 3, true}, out.data()));
+  int major = 0;
+  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0));
+  check(run(reverse_all, {96, 256, 3, major >= 9}, out.data()));
   int expected = 192;
   for (const int got : out.read()) EXPECT_EQ(got, --expected);
+}
+
+struct Totals {
+  int32_t sum;
+  int32_t largest;
+};
+
+// Each block gathers in shared memory, then adds to the totals in global memory.
+__global__ void accumulate(Totals* all) {
+  Totals& ours = shared_as<Totals>();
+  const int thread = ptx::thread_index();
+  const int value = -1 - (ptx::block_index() * ptx::block_threads() + thread);
+  if (thread == 0) ours = {0, INT32_MIN};
+  ptx::sync_block();
+  ptx::atomic_add(ours.sum, value);
+  ptx::atomic_max(ours.largest, value == -100 ? 7 : value);
+  ptx::sync_block();
+  if (thread != 0) return;
+  ptx::atomic_add(all->sum, ours.sum);
+  ptx::atomic_max(all->largest, ours.largest);
+}
+
+TEST_P(Threads, AtomicsAreSignedAndReachSharedAndGlobalMemory) {
+  const DeviceArray<Totals> all(std::vector<Totals>{{0, -1000}});
+  check(run(accumulate, {80, sizeof(Totals), 5}, all.data()));
+  EXPECT_EQ(all.read()[0].sum, -400 * 401 / 2);
+  EXPECT_EQ(all.read()[0].largest, 7);
+}
+
+__global__ void trap_in(int thread) {
+  if (ptx::thread_index() == thread) ptx::trap();
+}
+
+// A GPU is of no more use to a process after a trap.
+TEST_P(Threads, ATrapFailsTheLaunch) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EQ(run(trap_in, {64}, 64), cudaSuccess);
+  EXPECT_EXIT(std::_Exit(run(trap_in, {64}, 40) == cudaSuccess ? 0 : 1), testing::ExitedWithCode(1),
+              "");
 }
 
 struct Mailbox {
@@ -57,29 +99,27 @@ struct Mailbox {
   int letter;
 };
 
-__global__ __launch_bounds__(384, 1) void relay(int letters, int* sums) {
+__global__ void relay(int letters, int* sums) {
   Mailbox& box = shared_as<Mailbox>();
   const int thread = ptx::thread_index();
   if (thread == 0) {
     ptx::init(box.full, 1);
-    ptx::init(box.empty, 256);
+    ptx::init(box.empty, 8);
   }
   ptx::sync_block();
   if (thread < 128) {
-    ptx::shrink_registers<24>();
     for (int i = 0; thread == 0 && i < letters; ++i) {
       ptx::wait(box.empty, ~i & 1);
       box.letter = i;
       ptx::arrive(box.full);
     }
   } else {
-    ptx::grow_registers<240>();
     int sum = 0;
     for (int i = 0; i < letters; ++i) {
       ptx::wait(box.full, i & 1);
       sum += box.letter;
       ptx::sync_warp();
-      if (thread % 32 == 0) ptx::arrive(box.empty, 32);
+      if (thread % 32 == 0) ptx::arrive(box.empty);
     }
     sums[thread - 128] = sum;
   }

@@ -15,7 +15,7 @@ enum class Order {
 };
 
 struct Machine {
-  int devices = 1;
+  int devices = 2;
   int sms = 4;
   int major = 9;  ///< Compute capability.
   int minor = 0;

@@ -10,7 +10,7 @@ struct Barrier {
 };
 
 void init(Barrier& barrier, uint32_t arrivals);
-void arrive(Barrier& barrier, uint32_t count = 1);
+void arrive(Barrier& barrier);
 void arrive_expecting(Barrier& barrier, uint32_t bytes);
 void wait(Barrier& barrier, uint32_t parity);
 void fence_async_proxy();

@@ -1,0 +1,94 @@
+// wgmma, and the trading of registers that makes room for its accumulators.
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/sm90/operand.cuh"
+#include "operands.cuh"
+
+namespace trunkline::cuda_model {
+namespace {
+
+TL_HOPPER_SUITE(Warpgroups);
+
+// Each step is a batch of its own, so that the accumulator chains across batches.
+template <class T, int kColumns>
+__global__ void by_wgmma_from_shared(float* out) {
+  auto& operands = shared_as<Operands<T, kColumns, true>>();
+  operands.fill();
+  ptx::fence_async_proxy();
+  ptx::sync_block();
+  const cuda::sm90::Operand a(operands.a);
+  const cuda::sm90::Operand b(operands.b);
+  float d[kColumns / 2];
+  for (float& stale : d) stale = kInfinity;
+  ptx::pin(d);
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int k = 0; k < kDepth; k += 16) {
+    ptx::wgmma_from_shared<T, kColumns>(d, a.across_columns(k), b.across_columns(k), k > 0);
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<1>();
+  }
+  ptx::wgmma_wait<0>();
+  ptx::pin(d);
+  store(d, out);
+}
+
+// 128 columns, by one instruction or by two side by side.
+template <class T, int kColumns>
+__global__ void by_wgmma_from_registers(float* out) {
+  auto& operands = shared_as<Operands<T, 128, false>>();
+  operands.fill();
+  ptx::fence_async_proxy();
+  ptx::sync_block();
+  uint32_t a[kDepth / 16][4];
+#pragma unroll
+  for (int k = 0; k < kDepth; k += 16) operands.load_a(a[k / 16], k);
+  const cuda::sm90::Operand b(operands.b);
+  float d[64] = {};
+  ptx::pin(d);
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int k = 0; k < kDepth; k += 16) {
+#pragma unroll
+    for (int n = 0; n < 128; n += kColumns) {
+      ptx::wgmma_from_registers<T, kColumns>(d + n / 2, a[k / 16], b.across_rows(k, n));
+    }
+  }
+  ptx::wgmma_commit();
+  ptx::wgmma_wait<0>();
+  ptx::pin(d);
+  store(d, out);
+}
+
+TEST_P(Warpgroups, MultiplyFromShared) {
+  EXPECT_TRUE(multiplies(by_wgmma_from_shared<Bf16, 64>, 64));
+  EXPECT_TRUE(multiplies(by_wgmma_from_shared<Fp16, 64>, 64));
+  EXPECT_TRUE(multiplies(by_wgmma_from_shared<Bf16, 128>, 128));
+  EXPECT_TRUE(multiplies(by_wgmma_from_shared<Fp16, 128>, 128));
+}
+
+TEST_P(Warpgroups, MultiplyFromRegisters) {
+  EXPECT_TRUE(multiplies(by_wgmma_from_registers<Bf16, 64>, 128));
+  EXPECT_TRUE(multiplies(by_wgmma_from_registers<Fp16, 64>, 128));
+  EXPECT_TRUE(multiplies(by_wgmma_from_registers<Bf16, 128>, 128));
+  EXPECT_TRUE(multiplies(by_wgmma_from_registers<Fp16, 128>, 128));
+}
+
+__global__ __launch_bounds__(384, 1) void trade_registers(int* out) {
+  const int thread = ptx::thread_index();
+  if (thread < 128) {
+    ptx::shrink_registers<24>();
+  } else {
+    ptx::grow_registers<240>();
+    out[thread - 128] = 1;
+  }
+}
+
+TEST_P(Warpgroups, GrowByTheRegistersThatAnotherGivesUp) {
+  const DeviceArray<int> out(256);
+  check(run(trade_registers, {384}, out.data()));
+  EXPECT_EQ(out.read(), std::vector<int>(256, 1));
+}
+
+}  // namespace
+}  // namespace trunkline::cuda_model
