@@ -3,24 +3,35 @@ add_library(test_objects INTERFACE)
 target_include_directories(test_objects INTERFACE . ${PROJECT_SOURCE_DIR}/include)
 target_compile_features(test_objects INTERFACE cxx_std_20)
 
-add_library(test_support OBJECT support/allocations.cpp support/array.cpp support/reference.cpp
-                                support/requests.cpp support/scenario.cpp)
+add_library(test_support OBJECT support/allocations.cpp support/array.cpp support/engine.cpp
+                                support/reference.cpp support/requests.cpp support/scenario.cpp)
 target_link_libraries(test_support PUBLIC test_objects)
 # Fused multiply-adds would make the plain computation, and so the tolerance, differ by machine.
 target_compile_options(test_support PRIVATE -O2 -ffp-contract=off)
 
 # The time goes into the library and the reference, so these need no optimisation.
-add_library(test_suites OBJECT append_test.cpp attention_test.cpp cases.cpp errors_test.cpp
-                               fixture.cpp merge_test.cpp offsets_test.cpp plan_test.cpp
-                               planner_test.cpp random_case.cpp)
+add_library(test_suites OBJECT
+  append_test.cpp attention_test.cpp bad_values_test.cpp capacity_test.cpp cases.cpp errors_test.cpp
+  fixture.cpp graph_test.cpp invariance_test.cpp merge_test.cpp offsets_test.cpp plan_test.cpp
+  planner_test.cpp random_case.cpp stream_test.cpp)
 target_link_libraries(test_suites PUBLIC test_objects GTest::gtest_main)
 target_compile_options(test_suites PUBLIC -O0)
 
+# These need a CUDA runtime, and each program compiles them against its own.
+set(cuda_sources device_planner_test.cpp device_test.cpp support/cuda_queue.cpp)
+set_source_files_properties(device_planner_test.cpp PROPERTIES
+  INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/src COMPILE_OPTIONS -ffp-contract=off)
+
 add_executable(native_tests cpu_test.cpp support/native_backends.cpp)
 target_link_libraries(native_tests PRIVATE test_support test_suites trunkline::trunkline)
+if(TRUNKLINE_HAS_CUDA)
+  target_sources(native_tests PRIVATE ${cuda_sources})
+  target_compile_definitions(native_tests PRIVATE TL_HAS_CUDA)
+  target_include_directories(native_tests SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+endif()
 
 if(TARGET trunkline_on_model)
-  add_executable(model_tests model_test.cpp support/cuda_queue.cpp support/model_backends.cpp)
+  add_executable(model_tests model_test.cpp support/model_backends.cpp ${cuda_sources})
   target_link_libraries(model_tests PRIVATE test_support test_suites trunkline_on_model)
 endif()
 

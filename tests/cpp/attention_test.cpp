@@ -11,9 +11,12 @@ void check(const Scenario& scenario, const Reference& reference, const Backend& 
   Plan plan = scenario.plan(backend.device);
   EXPECT_EQ(reference.first_fault(scenario.run(plan, backend.device)), "");
 
+  EXPECT_NO_THROW(plan.check());
+
   const PlanStats stats = plan.stats();
   EXPECT_EQ(stats.requests, std::ssize(scenario.spec.requests));
-  EXPECT_EQ(stats.query_tokens, scenario.q.size(0));
+  EXPECT_EQ(stats.query_tokens, scenario.query_tokens);
+  EXPECT_EQ(stats.kernel, backend.kernel);
   EXPECT_EQ(stats.kv_bytes_read + stats.kv_bytes_saved, scenario.per_request_kv_bytes);
   EXPECT_GE(stats.kv_bytes_read, scenario.distinct_kv_bytes);
   EXPECT_TRUE(stats.shared_nodes + stats.declined_nodes > 0 || !scenario.spec.must_find);
@@ -28,11 +31,16 @@ TEST_P(Attention, MatchesReference) {
                                      ? std::vector{*spec.precision}
                                      : std::vector(kPrecisions.begin(), kPrecisions.end());
   bool ran = false;
+  std::size_t turn = spec.name.size();
   for (const Precision precision : precisions) {
-    std::vector able = backends();
-    std::erase_if(able, [&](const Backend& backend) {
-      return !backend.supports(precision) || (spec.large && backend.modelled);
-    });
+    std::vector<Backend> able;
+    std::size_t place = turn++;
+    for (const Backend& backend : backends()) {
+      // The model is slow, so its back ends take bf16 and fp16 in turns. Each kernel gets both.
+      const bool sits_out = precisions.size() > 1 && place++ % 2 == 0;
+      if (backend.modelled && (spec.large || sits_out)) continue;
+      if (backend.supports(precision)) able.push_back(backend);
+    }
     if (able.empty()) continue;
 
     spec.precision = precision;

@@ -6,7 +6,7 @@
 namespace trunkline::test {
 namespace {
 
-/// A valid call, for a test to spoil.
+/// A valid call, for a test to spoil. Its tables are on the host, where bad values throw at once.
 struct Call {
   explicit Call(Device on) : device(on) {}
 
@@ -22,11 +22,20 @@ struct Call {
     batch = scenario.batch(device);
   }
 
+  void use_csr(const std::vector<double>& offsets) {
+    page_indptr = Array::of(DType::int32, {std::ssize(offsets)}, offsets);
+    batch.page_indptr = page_indptr.on(Device::cpu());
+    batch.block_table = View::contiguous(batch.block_table.data, DType::int64, {4});
+  }
+
   Device device;
+  Device elsewhere = Device::cuda(device.index + 1);
+  Array page_indptr;
   Scenario scenario{{.requests = {{.length = 32, .queries = 2, .pages = {1, 2}},
                                   {.length = 20, .queries = 3, .pages = {3, 4}}},
                      .heads = {28, 4},
-                     .index_dtype = DType::int64}};
+                     .index_dtype = DType::int64,
+                     .tables_on_host = true}};
   Result result = scenario.blank_result();
   Inputs inputs = scenario.inputs(device);
   Batch batch = scenario.batch(device);
@@ -55,6 +64,13 @@ constexpr Mistake kBadValues[] = {
     {"past 32 bits", "block_table",
      [](Call& c) { c.set(c.scenario.block_table, {0, 1}, kWrapsToOne); }},
     {"wrong rank", "block_table", [](Call& c) { c.batch.block_table.rank = 1; }},
+    {"on another device", "block_table", [](Call& c) { c.batch.block_table.device = c.elsewhere; }},
+    {"falling", "page_indptr", [](Call& c) { c.use_csr({0, 2, 1}); }},
+    {"negative", "page_indptr", [](Call& c) { c.use_csr({-1, 2, 4}); }},
+    {"past the table", "page_indptr", [](Call& c) { c.use_csr({0, 2, 5}); }},
+    {"too short", "page_indptr", [](Call& c) { c.use_csr({0, 2}); }},
+    {"longer than its CSR row", "seq_lens", [](Call& c) { c.use_csr({0, 1, 4}); }},
+    {"a matrix for CSR", "block_table", [](Call& c) { c.batch.page_indptr = c.batch.cu_seqlens_q; }},
     {"falling", "cu_seqlens_q", [](Call& c) { c.set(c.scenario.cu_seqlens_q, {1}, 6); }},
     {"not from 0", "cu_seqlens_q", [](Call& c) { c.set(c.scenario.cu_seqlens_q, {0}, 1); }},
     {"past q", "cu_seqlens_q", [](Call& c) { c.set(c.scenario.cu_seqlens_q, {2}, 6); }},
@@ -71,7 +87,7 @@ constexpr Mistake kBadValues[] = {
     {"dim of 264", "k_cache",
      [](Call& c) { c.inputs.q.shape[2] = c.inputs.k_cache.shape[3] = 264; }},
     {"strided rows", "q", [](Call& c) { c.inputs.q.strides[2] = 2; }},
-    {"on another device", "q", [](Call& c) { c.inputs.q.device = Device::cuda(1); }},
+    {"on another device", "q", [](Call& c) { c.inputs.q.device = c.elsewhere; }},
     {"no heads", "k_cache",
      [](Call& c) { c.inputs.k_cache.shape[2] = c.inputs.v_cache.shape[2] = 0; }},
     {"pages of 0", "k_cache",
@@ -83,11 +99,21 @@ constexpr Mistake kBadValues[] = {
      [](Call& c) { std::swap(c.inputs.v_cache.strides[1], c.inputs.v_cache.strides[3]); }},
     {"too few tokens", "out", [](Call& c) { c.outputs.out.shape[0] = 4; }},
     {"strided rows", "out", [](Call& c) { c.outputs.out.strides[2] = 2; }},
-    {"on another device", "out", [](Call& c) { c.outputs.out.device = Device::cuda(1); }},
+    {"on another device", "out", [](Call& c) { c.outputs.out.device = c.elsewhere; }},
     {"expanded", "out", [](Call& c) { c.outputs.out.strides[0] = 0; }},
     {"too few heads", "lse", [](Call& c) { c.outputs.lse->shape[1] = 4; }},
     {"below -1", "window", [](Call& c) { c.plan.window.left = -2; }},
     {"negative", "num_splits", [](Call& c) { c.plan.num_splits = -1; }},
+    {"with batch_invariant", "num_splits",
+     [](Call& c) { c.plan = {.num_splits = 2, .batch_invariant = true}; }},
+    {"negative", "sm_margin", [](Call& c) { c.plan.sm_margin = -1; }},
+    {"negative", "capacity", [](Call& c) { c.plan.capacity = {-1, 5}; }},
+    {"over the limit", "capacity", [](Call& c) { c.plan.capacity = {2, std::int64_t{1} << 40}; }},
+    {"pages over the limit", "capacity",
+     [](Call& c) { c.plan.capacity = {2, 5, std::int64_t{1} << 62}; }},
+    {"null", "workspace", [](Call& c) { c.plan.workspace = {nullptr, 1U << 30, c.device}; }},
+    {"on another device", "workspace",
+     [](Call& c) { c.plan.workspace = {&c, 1U << 30, c.elsewhere}; }},
     {"NaN", "scale", [](Call& c) { c.run.scale = NAN; }},
 };
 

@@ -4,6 +4,12 @@
 
 namespace trunkline::test {
 
+std::vector<Backend> gpu_backends() {
+  std::vector<Backend> all = backends();
+  std::erase_if(all, [](const Backend& backend) { return backend.device.is_cpu(); });
+  return all;
+}
+
 void PrintTo(const Backend& backend, std::ostream* out) { *out << backend.name; }
 void PrintTo(const Case& spec, std::ostream* out) { *out << spec.name; }
 
@@ -12,18 +18,24 @@ testing::AssertionResult matches_reference(const Scenario& scenario, const Resul
   return testing::AssertionResult(fault.empty()) << fault;
 }
 
-testing::AssertionResult rejects(const std::string& argument, const std::function<void()>& call) {
+std::string complaint(const Calls& call) {
   try {
     call();
   } catch (const std::invalid_argument& error) {
-    std::string words = error.what();
-    for (char& letter : words) {
-      if (std::isalnum(letter) == 0 && letter != '_') letter = ' ';
-    }
-    const bool named = (" " + words + " ").find(" " + argument + " ") != std::string::npos;
-    return testing::AssertionResult(named) << "the message is: " << error.what();
+    return error.what();
   }
-  return testing::AssertionFailure() << "nothing was thrown";
+  return "";
+}
+
+testing::AssertionResult rejects(const std::string& argument, const Calls& call) {
+  const std::string message = complaint(call);
+  if (message.empty()) return testing::AssertionFailure() << "nothing was thrown";
+  std::string words = message;
+  for (char& letter : words) {
+    if (std::isalnum(letter) == 0 && letter != '_') letter = ' ';
+  }
+  const bool named = (" " + words + " ").find(" " + argument + " ") != std::string::npos;
+  return testing::AssertionResult(named) << "the message is: " << message;
 }
 
 }  // namespace trunkline::test

@@ -3,7 +3,6 @@
 
 #include <gtest/gtest.h>
 
-#include <functional>
 #include <stdexcept>
 #include <string>
 
@@ -19,6 +18,8 @@ class OnBackend : public testing::TestWithParam<Backend> {
   static Device device() { return GetParam().device; }
 };
 
+std::vector<Backend> gpu_backends();
+
 // GoogleTest names a test by printing its parameter.
 void PrintTo(const Backend& backend, std::ostream* out);
 void PrintTo(const Case& spec, std::ostream* out);
@@ -28,11 +29,20 @@ void PrintTo(const Case& spec, std::ostream* out);
   using Suite = OnBackend;                                         \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(backends()), \
                            testing::PrintToStringParamName())
+
+#define ON_EVERY_GPU(Suite)                                            \
+  using Suite = OnBackend;                                             \
+  GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Suite);                \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(gpu_backends()), \
+                           testing::PrintToStringParamName())
 // NOLINTEND(bugprone-macro-parentheses)
 
 testing::AssertionResult matches_reference(const Scenario& scenario, const Result& result);
 
+/// The message of the std::invalid_argument that `call` throws; empty if it throws none.
+std::string complaint(const Calls& call);
+
 /// Whether `call` throws std::invalid_argument with `argument` as a word of its message.
-testing::AssertionResult rejects(const std::string& argument, const std::function<void()>& call);
+testing::AssertionResult rejects(const std::string& argument, const Calls& call);
 
 }  // namespace trunkline::test

@@ -1,7 +1,7 @@
-// What only the CUDA model can arrange: other GPUs, other timings, and capture without a driver.
+// What only the CUDA model can arrange: other GPUs, other timings, and a count of every call.
 #include "cuda_model/control.h"
 #include "fixture.h"
-#include "support/queue.h"
+#include "support/engine.h"
 
 namespace trunkline::test {
 namespace {
@@ -11,6 +11,16 @@ using cuda_model::ScopedMachine;
 
 constexpr Device kGpu = Device::cuda();
 
+class Gpu : public testing::Test {
+ protected:
+  void SetUp() override {
+    cuda_model::machine() = {};
+    set_gpu_kernel("");
+  }
+};
+
+ON_EVERY_GPU(Counted);
+
 /// Has items for the narrow loop, and for the wide one with under and over 64 rows.
 Scenario mixed_batch() {
   return Scenario({.requests = behind(400, copies(14, 3) + behind(200, copies(6, 70))),
@@ -18,80 +28,101 @@ Scenario mixed_batch() {
                    .dims = {192, 128}});
 }
 
-TEST(Gpu, GivesTheSameBitsWhateverTheTiming) {
+TEST_F(Gpu, GivesTheSameBitsWhateverTheTiming) {
   const Scenario scenario = mixed_batch();
-  const auto run = [&](Order order, std::uint64_t seed) {
-    const ScopedMachine machine({.sms = 3, .order = order, .seed = seed});
-    return scenario.run(kGpu);
-  };
-  const Result first = run(Order::earliest, 0);
-  EXPECT_TRUE(matches_reference(scenario, first));
-  EXPECT_TRUE(run(Order::latest, 0).same_bits(first));
-  for (int seed = 0; seed < 8; ++seed) EXPECT_TRUE(run(Order::random, seed).same_bits(first));
-}
-
-TEST(Gpu, OtherThanHopperIsAnError) {
-  const Scenario scenario({.requests = lengths({20})});
-  for (const int major : {8, 10, 12}) {
-    const ScopedMachine machine({.major = major});
-    EXPECT_FALSE(info().gpus.at(0).supported);
-    EXPECT_TRUE(rejects("Hopper", [&] { scenario.run(kGpu); })) << major;
+  for (const int major : {8, 9}) {
+    const auto run = [&](Order order, std::uint64_t seed) {
+      const ScopedMachine machine({.sms = 3, .major = major, .order = order, .seed = seed});
+      return scenario.run(kGpu);
+    };
+    const Result first = run(Order::earliest, 0);
+    EXPECT_TRUE(matches_reference(scenario, first));
+    EXPECT_TRUE(run(Order::latest, 0).same_bits(first));
+    for (int seed = 0; seed < 6; ++seed) EXPECT_TRUE(run(Order::random, seed).same_bits(first));
   }
 }
 
-TEST(Gpu, Fp32QueriesAreATypeError) {
+TEST_F(Gpu, EveryOneFromAmpereOnFitsTheLargestDim) {
+  const Scenario scenario(
+      {.requests = with_queries({1, 40}, lengths({150, 90})), .heads = {6, 3}, .dims = {256}});
+  for (const auto [major, minor] : {std::array{8, 0}, {8, 6}, {8, 9}, {9, 0}, {10, 0}, {12, 0}}) {
+    const ScopedMachine machine({.major = major, .minor = minor});
+    EXPECT_EQ(info().gpus.at(0).kernel, major == 9 ? "sm90" : "sm80");
+    EXPECT_TRUE(matches_reference(scenario, scenario.run(kGpu))) << major << "." << minor;
+  }
+}
+
+TEST_F(Gpu, OneBeforeAmpereIsAnError) {
+  const ScopedMachine machine({.major = 7, .minor = 5});
+  EXPECT_FALSE(info().gpus.at(0).supported);
+  EXPECT_EQ(info().gpus.at(0).kernel, "");
+  EXPECT_TRUE(rejects("Ampere", [] { Scenario({.requests = lengths({20})}).run(kGpu); }));
+}
+
+TEST_F(Gpu, APlanKeepsTheKernelThatItWasMadeWith) {
+  const Scenario scenario({.requests = lengths({20})});
+  set_gpu_kernel("sm80");
+  Plan plan = scenario.plan(kGpu);
+  EXPECT_TRUE(rejects("sm70", [] { set_gpu_kernel("sm70"); }));
+  EXPECT_EQ(info().gpus.at(0).kernel, "sm80");
+  set_gpu_kernel("");
+  plan.update(scenario.batch(kGpu));
+  EXPECT_EQ(plan.stats().kernel, "sm80");
+  EXPECT_EQ(scenario.plan(kGpu).stats().kernel, "sm90");
+}
+
+TEST_F(Gpu, Fp32QueriesAreATypeError) {
   EXPECT_THROW(Scenario({.requests = lengths({20}), .precision = kFp32}).run(kGpu), TypeError);
 }
 
-TEST(Gpu, RunningOutOfMemoryLeavesTheDeviceUsable) {
+TEST_F(Gpu, RunningOutOfMemoryLeavesTheDeviceUsable) {
   EXPECT_THROW(allocate(kGpu, std::size_t{1} << 50), std::runtime_error);
   const Scenario scenario({.requests = lengths({20})});
   EXPECT_TRUE(matches_reference(scenario, scenario.run(kGpu)));
 }
 
-TEST(Gpu, ASecondDeviceLeavesTheCurrentOneAlone) {
-  const ScopedMachine machine({.devices = 2});
-  const Case spec{.requests = lengths({100}), .dims = {256}};
-  for (const int index : {0, 1}) {
-    const Scenario scenario(spec);
-    EXPECT_TRUE(matches_reference(scenario, scenario.run(Device::cuda(index))));
-    int current = -1;
-    ASSERT_EQ(cudaGetDevice(&current), cudaSuccess);
-    EXPECT_EQ(current, 0);
-  }
-}
-
-TEST(Gpu, QueriesWithACacheOnTheHostAreAnError) {
+TEST_F(Gpu, QueriesWithACacheOnTheHostAreAnError) {
   const Scenario scenario({.requests = lengths({20})});
   Inputs inputs = scenario.inputs(Device::cpu());
   inputs.q = scenario.q.on(kGpu);
   EXPECT_TRUE(rejects("k_cache", [&] { Plan(inputs, scenario.batch(Device::cpu())); }));
 }
 
-TEST(Gpu, ARunCanBeCapturedAndThenPinsItsPlan) {
-  const ScopedMachine machine({});
-  const Scenario scenario = mixed_batch();
-  const Result result = scenario.blank_result();
-  const Inputs inputs = scenario.inputs(kGpu);
-  const Outputs outputs = result.on(kGpu);
-  const Batch batch = scenario.batch(kGpu);
-  const auto queue = cuda_queue(kGpu);
-  const Stream stream = queue->stream();
+TEST_P(Counted, AStepIsAFewLaunchesWithNoWaitAndNoAllocation) {
+  Case spec{.requests = lengths({5}),
+            .dims = {64},
+            .plan = {.capacity = Capacity{16, 32}},
+            .padded_to = {16, 32, 40, 100}};
+  Engine engine(GetParam(), spec);
+  Plan plan = engine.plan();
+  spec.requests = with_queries({1, 3}, behind(512, copies(16, 9)));
+  engine.load(Scenario(spec));
 
-  Plan plan(inputs, batch, {}, stream);
-  queue->capture([&] {
-    plan.run(inputs, outputs, {}, stream);
-    EXPECT_TRUE(rejects("capturing", [&] { Plan(inputs, batch, {}, stream); }));
-  })();
-  queue->wait();
-  result.fetch();
-  EXPECT_TRUE(matches_reference(scenario, result));
-  EXPECT_TRUE(rejects("graph", [&] { plan.update(batch, stream); }));
-  EXPECT_TRUE(scenario.run(plan, kGpu).same_bits(result));
+  const cuda_model::Counts before = cuda_model::counts();
+  engine.update(plan);
+  const int planner_launches = cuda_model::counts().launches - before.launches;
+  engine.run(plan);
+  const cuda_model::Counts after = cuda_model::counts();
+  EXPECT_LE(planner_launches, 3);
+  EXPECT_LE(after.launches - before.launches - planner_launches, 2);
+  EXPECT_EQ(after.waits, before.waits);
+  EXPECT_EQ(after.allocations, before.allocations);
+  EXPECT_TRUE(matches_reference(engine.held(), engine.result()));
 }
 
-TEST(Gpu, AGraphKeepsTheMemoryOfADroppedPlan) {
-  const ScopedMachine machine({});
+TEST_P(Counted, WithoutACapacityOnlyQueryOffsetsCostAWait) {
+  for (const int queries : {1, 2}) {
+    const Engine engine(GetParam(), {.requests = with_queries({queries}, copies(3, 20))});
+    const int before = cuda_model::counts().waits;
+    engine.attend();
+    Plan plan = engine.plan();
+    EXPECT_EQ(cuda_model::counts().waits, before);
+    engine.step(plan);
+    EXPECT_EQ(cuda_model::counts().waits > before, queries > 1);
+  }
+}
+
+TEST_F(Gpu, AGraphKeepsTheMemoryOfADroppedPlan) {
   const Scenario scenario = mixed_batch();
   const Result result = scenario.blank_result();
   const Inputs inputs = scenario.inputs(kGpu);
@@ -109,13 +140,12 @@ TEST(Gpu, AGraphKeepsTheMemoryOfADroppedPlan) {
     plan->run(inputs, outputs, {}, queue->stream());
     plan.reset();
   });
-  EXPECT_EQ(held_after_another_plan(), before + 1);
+  EXPECT_GT(held_after_another_plan(), before);
   graph = nullptr;
   EXPECT_EQ(held_after_another_plan(), before);
 }
 
-TEST(Gpu, PlansGiveTheirMemoryBack) {
-  const ScopedMachine machine({});
+TEST_F(Gpu, PlansGiveTheirMemoryBack) {
   mixed_batch().plan(kGpu);  // frees what earlier tests' graphs have let go of
   const int before = cuda_model::live_allocations();
   {

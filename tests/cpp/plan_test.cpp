@@ -14,16 +14,16 @@ Case on_a_trunk(int requests, unsigned seed = 0) {
   return {.requests = behind(256, copies(requests, 9)), .dims = {64}, .seed = seed};
 }
 
-/// Gives the scenario a pool of `pages`, since a plan is for one shape of cache.
-Scenario in_pool(Case spec, int pages = 400) {
-  spec.requests.push_back({.length = 1, .pages = {pages - 1}});
+/// Gives the scenario a pool of 400 pages, since a plan is for one shape of cache.
+Scenario in_pool(Case spec) {
+  spec.padded_to.pages = 400;
   return Scenario(std::move(spec));
 }
 
 TEST_P(PlanLife, OneCallEqualsPlanThenRunWhateverCameBefore) {
   Case spec = on_a_trunk(5);
   spec.run.scale = 0.2;
-  for (const PlanOptions options :
+  for (const PlanOptions& options :
        {PlanOptions{.window = {200, 0}}, {.share = false, .num_splits = 3}, {}}) {
     spec.plan = options;
     const Scenario scenario(spec);
@@ -85,39 +85,12 @@ TEST_P(PlanLife, KeepsItsBatchAfterAFailedUpdate) {
 
   Plan plan = before.plan(device());
   const std::string description = plan.describe();
-  EXPECT_TRUE(rejects("block_table", [&] { plan.update(broken.batch(device())); }));
+  EXPECT_TRUE(rejects("block_table", [&] { plan.update(broken.batch(Device::cpu())); }));
   EXPECT_EQ(plan.describe(), description);
   EXPECT_TRUE(matches_reference(before, before.run(plan, device())));
 
   plan.update(after.batch(device()));
   EXPECT_TRUE(matches_reference(after, after.run(plan, device())));
-}
-
-TEST_P(PlanLife, LetsTheCallerOverwriteTablesAndReplanWithoutWaiting) {
-  struct Step {
-    Scenario scenario;
-    Result result = scenario.blank_result();
-    Inputs inputs = scenario.inputs(device());
-    Outputs outputs = result.on(device());
-  };
-  std::vector<Step> steps;
-  for (unsigned seed = 0; seed < 4; ++seed) {
-    Case spec = on_a_trunk(6, seed);
-    spec.tables_on_host = true;
-    steps.push_back({in_pool(spec)});
-  }
-
-  Plan plan = steps.front().scenario.plan(device());
-  for (const Step& step : steps) {
-    plan.update(step.scenario.batch(device()));
-    step.scenario.block_table.set({0, 0}, -1);
-    step.scenario.seq_lens.set({0}, -1);
-    plan.run(step.inputs, step.outputs);
-  }
-  for (const Step& step : steps) {
-    step.result.fetch();
-    EXPECT_TRUE(matches_reference(step.scenario, step.result));
-  }
 }
 
 TEST_P(PlanLife, RunAllocatesNothing) {

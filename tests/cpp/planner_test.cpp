@@ -113,7 +113,6 @@ TEST_P(Planner, DescribesTheForest) {
   const std::string text = plan.describe();
   EXPECT_NE(text.find("7 requests"), std::string::npos) << text;
   EXPECT_NE(text.find("1232"), std::string::npos) << text;
-  EXPECT_EQ(plan.stats().kernel, device().is_cpu() ? info().isa : "sm90");
 }
 
 }  // namespace

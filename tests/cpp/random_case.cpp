@@ -67,10 +67,49 @@ Case random_case(unsigned seed) {
   spec.layout = static_cast<Layout>(dice.between(0, static_cast<int>(Layout::odd_strides)));
   spec.index_dtype = dice.among({DType::int32, DType::int64});
   spec.tables_on_host = dice.one_in(3);
-  spec.must_find = spec.plan.window.left < 0 || spec.plan.window.left >= kTrunkTokens;
+  spec.csr = dice.one_in(4);
+  spec.plan.batch_invariant = spec.plan.num_splits == 0 && dice.one_in(3);
+  if (dice.one_in(5)) {
+    spec.padded_to = {.requests = static_cast<int>(spec.requests.size()) + dice.between(0, 3)};
+    spec.padded_to.query_tokens = spec.padded_to.requests * most_queries + dice.between(0, 3);
+    spec.plan.capacity = Capacity{spec.padded_to.requests + 2, spec.padded_to.query_tokens};
+  }
+
+  // An invariant plan shares only whole chunks, which a window may leave none of.
+  const bool sees_trunk = spec.plan.window.left < 0 || spec.plan.window.left >= kTrunkTokens;
+  spec.must_find = spec.plan.batch_invariant ? spec.plan.window.left < 0 : sees_trunk;
   // A request of many rows is bound by arithmetic already, and a planner may rightly leave it be.
   spec.must_share = spec.must_find && most_queries * spec.heads.q / spec.heads.kv <= 8;
   return spec;
+}
+
+Case random_step(Case like, unsigned seed) {
+  Dice dice(seed);
+  const Padding& room = like.padded_to;
+  Requests offered = lengths({dice.between(0, room.table_width * like.page_size)});
+  for (int trees = dice.between(0, 3); trees > 0; --trees) {
+    const int trunk_tokens = dice.among({0, 256, 600});
+    offered = offered + behind(trunk_tokens, random_forest(dice, dice.between(0, 3)));
+  }
+  offered = shuffled(offered + copies(dice.between(0, 3), 0), seed);
+
+  like.seed = seed;
+  like.requests.clear();
+  const int most_queries = dice.among({1, 3, 40});
+  int tokens = 0;
+  int pages = 1;
+  for (Request& request : offered) {
+    if (room.query_tokens > 0) {
+      request.queries = std::min(dice.between(0, most_queries), room.query_tokens - tokens);
+    }
+    const int columns = (request.length + like.page_size - 1) / like.page_size;
+    if (columns > room.table_width || pages + columns > room.pages) continue;
+    tokens += request.queries;
+    pages += columns;
+    like.requests.push_back(request);
+    if (std::ssize(like.requests) == room.requests) break;
+  }
+  return like;
 }
 
 }  // namespace trunkline::test

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 #include <random>
+#include <stdexcept>
 #include <utility>
 
 #include "support/number.h"
@@ -28,7 +30,7 @@ void store(std::uint8_t* to, T value) {
 struct Array::Storage {
   Bytes host;
   Device device;
-  std::shared_ptr<void> mirror;
+  std::map<int, std::shared_ptr<void>> mirrors;  // per GPU
 };
 
 Array::Array(DType dtype, const Shape& shape, Layout layout)
@@ -121,6 +123,13 @@ void Array::set(const Index& index, double value) const {
   store(to, to_bits(dtype(), static_cast<float>(value)));
 }
 
+void Array::assign(const Array& other) const {
+  if (other.view_.shape != view_.shape || other.view_.strides != view_.strides) {
+    throw std::logic_error("the arrays differ in shape or layout");
+  }
+  if (other.storage_ != storage_) std::ranges::copy(other.bytes(), storage_->host.begin());
+}
+
 std::vector<float> Array::values() const {
   std::vector<float> values;
   for_each_index([&](const Index& at) { values.push_back(static_cast<float>(get(at))); });
@@ -144,9 +153,10 @@ MutableView Array::on(Device device) const {
 
   std::uint8_t* base = storage.host.data();
   if (!device.is_cpu()) {
-    if (!storage.mirror) storage.mirror = allocate(device, storage.host.size());
-    copy(device, storage.mirror.get(), base, storage.host.size());
-    base = static_cast<std::uint8_t*>(storage.mirror.get());
+    std::shared_ptr<void>& mirror = storage.mirrors[device.index];
+    if (!mirror) mirror = allocate(device, storage.host.size());
+    copy(device, mirror.get(), base, storage.host.size());
+    base = static_cast<std::uint8_t*>(mirror.get());
   }
   view.data = base + byte_offset({});
   return view;
@@ -155,7 +165,8 @@ MutableView Array::on(Device device) const {
 void Array::fetch() const {
   Storage& storage = *storage_;
   if (storage.device.is_cpu() || storage.host.empty()) return;
-  copy(storage.device, storage.host.data(), storage.mirror.get(), storage.host.size());
+  copy(storage.device, storage.host.data(), storage.mirrors.at(storage.device.index).get(),
+       storage.host.size());
 }
 
 }  // namespace trunkline::test

@@ -50,6 +50,9 @@ class Array {
   double get(const Index& index) const;
   void set(const Index& index, double value) const;
 
+  /// Takes the whole storage of an array of the same shape and layout.
+  void assign(const Array& other) const;
+
   /// In row-major order.
   std::vector<float> values() const;
 

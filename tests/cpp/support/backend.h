@@ -2,17 +2,23 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "support/case.h"
+#include "support/queue.h"
 
 namespace trunkline::test {
 
 struct Backend {
   std::string name;
   Device device;
+  std::string kernel;            ///< as `PlanStats` names it
   std::function<void()> select;  ///< makes new plans and runs use it
+  /// Gives it that many threads or SMs until the next `select`. A real GPU stays as it is.
+  std::function<void(int workers)> resize = [](int /*workers*/) {};
+  std::function<std::unique_ptr<Queue>()> new_queue = [] { return std::make_unique<Queue>(); };
   bool modelled = false;
 
   bool is_real_gpu() const { return !device.is_cpu() && !modelled; }

@@ -44,6 +44,17 @@ struct Data {
   Formula q{};
   Formula k{};
   Formula v{};
+  /// Instead, random by position, and the same in every request of every case.
+  bool one_text = false;
+};
+
+/// The least size of each array, so that different batches fit the same buffers.
+struct Padding {
+  int requests = 0;  ///< the added ones have length 0
+  /// If not 0, the batch has query offsets, and the added requests have no query.
+  int query_tokens = 0;
+  int table_width = 0;  ///< for CSR, on average
+  int pages = 0;
 };
 
 struct Case {
@@ -61,6 +72,8 @@ struct Case {
   std::optional<Layout> v_layout{};  ///< absent: `layout`
   DType index_dtype = DType::int32;
   bool tables_on_host = false;
+  bool csr = false;
+  Padding padded_to{};
   std::optional<int> unused_page_id{};  ///< absent: a mix of invalid and stale ones
   Data data{};
   unsigned seed = 0;

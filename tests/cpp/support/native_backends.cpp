@@ -1,23 +1,44 @@
-// What this machine has: each CPU instruction set, serial and threaded, and each supported GPU.
+// What this machine has: each CPU instruction set, serial and threaded, and each supported GPU with
+// each kernel that it can run.
 #include "support/backend.h"
 
 namespace trunkline::test {
+namespace {
+
+Backend cpu(const std::string& isa, int threads) {
+  const auto select = [=] {
+    set_isa(isa);
+    set_num_threads(threads);
+  };
+  return {.name = isa + (threads == 1 ? "_serial" : "_threaded"),
+          .device = Device::cpu(),
+          .kernel = isa,
+          .select = select,
+          .resize = set_num_threads};
+}
+
+Backend gpu(int index, const std::string& kernel) {
+  Backend backend{.name = "cuda" + std::to_string(index) + "_" + kernel,
+                  .device = Device::cuda(index),
+                  .kernel = kernel,
+                  .select = [=] { set_gpu_kernel(kernel == "sm80" ? kernel : ""); }};
+#ifdef TL_HAS_CUDA
+  backend.new_queue = [=] { return cuda_queue(Device::cuda(index)); };
+#endif
+  return backend;
+}
+
+}  // namespace
 
 std::vector<Backend> backends() {
-  const Info machine = info();
+  static const Info machine = info();  // before any test has forced a kernel
   std::vector<Backend> all;
   for (const std::string& isa : machine.isas) {
-    for (const int threads : {1, 3}) {
-      const auto select = [=] {
-        set_isa(isa);
-        set_num_threads(threads);
-      };
-      all.push_back({isa + (threads == 1 ? "_serial" : "_threaded"), Device::cpu(), select});
-    }
+    for (const int threads : {1, 3}) all.push_back(cpu(isa, threads));
   }
   for (int index = 0; index < std::ssize(machine.gpus); ++index) {
-    if (!machine.gpus[index].supported) continue;
-    all.push_back({"cuda" + std::to_string(index), Device::cuda(index), [] {}});
+    if (machine.gpus[index].kernel == "sm90") all.push_back(gpu(index, "sm90"));
+    if (machine.gpus[index].supported) all.push_back(gpu(index, "sm80"));
   }
   return all;
 }

@@ -93,7 +93,9 @@ Reference::Reference(const Scenario& scenario)
       double plain_error = 0;
       double largest = 0;
       for (int head = 0; head < heads_; ++head) {
-        const Row row = gather(request, visible(request, query, spec.plan), token, head);
+        const bool is_stated = spec.out && spec.lse;
+        const Range seen = is_stated ? Range{} : visible(request, query, spec.plan);
+        const Row row = gather(request, seen, token, head);
         State exact = attend(row, spec.dims, scale, [](double x) { return x; });
         if (spec.lse) exact.lse = spec.lse(token, head);
         if (spec.out) {
@@ -113,23 +115,33 @@ Reference::Reference(const Scenario& scenario)
       out_tolerance_.push_back(2 * plain_error + (unit_roundoff(dtype) + kFp32Floor) * largest);
     }
   }
+
+  const std::int64_t padded_tokens = scenario.q.size(0);
+  out_.resize(padded_tokens * heads_ * v_dim_, 0);
+  lse_.resize(padded_tokens * heads_, -std::numeric_limits<double>::infinity());
+  out_tolerance_.resize(padded_tokens, 0);
 }
 
-std::string Reference::first_fault(const Result& result) const {
+std::string Reference::first_fault(const Result& result, Range nan_tokens) const {
   const std::vector<float> out = result.out.values();
   const std::vector<float> lse = result.lse.values();
-  const auto near = [](double got, double want, double tolerance) {
-    return std::isinf(want) ? got == want : std::abs(got - want) <= tolerance;
-  };
   for (std::int64_t row = 0; row < std::ssize(lse_); ++row) {
     const std::int64_t token = row / heads_;
+    const bool is_spoilt = nan_tokens.begin <= token && token < nan_tokens.end;
+    const auto near = [&](double got, double want, double tolerance) {
+      if (is_spoilt) return std::isnan(got);
+      return std::isinf(want) ? got == want : std::abs(got - want) <= tolerance;
+    };
+    const auto fault = [&](const char* array, double got, double want, double tolerance) {
+      return mismatch(array, token, row % heads_, got, is_spoilt ? NAN : want, tolerance);
+    };
     const double lse_tolerance = kLseTolerance * (1 + std::abs(lse_[row]));
     if (!near(lse[row], lse_[row], lse_tolerance)) {
-      return mismatch("lse", token, row % heads_, lse[row], lse_[row], lse_tolerance);
+      return fault("lse", lse[row], lse_[row], lse_tolerance);
     }
     for (std::int64_t i = row * v_dim_; i < (row + 1) * v_dim_; ++i) {
       if (near(out[i], out_[i], out_tolerance_[token])) continue;
-      return mismatch("out", token, row % heads_, out[i], out_[i], out_tolerance_[token]);
+      return fault("out", out[i], out_[i], out_tolerance_[token]);
     }
   }
   if (!result.out.gaps_hold_poison()) return "a gap in out was written";

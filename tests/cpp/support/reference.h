@@ -17,8 +17,9 @@ class Reference {
  public:
   explicit Reference(const Scenario& scenario);
 
-  /// The first way in which `result` breaks the rule; empty if there is none.
-  std::string first_fault(const Result& result) const;
+  /// The first way in which `result` breaks the rule; empty if there is none. The rows of
+  /// `nan_tokens` must be NaN instead.
+  std::string first_fault(const Result& result, Range nan_tokens = {}) const;
 
  private:
   std::int64_t heads_;

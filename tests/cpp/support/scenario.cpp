@@ -50,7 +50,7 @@ void assign_pages(Case& spec, std::mt19937& random) {
 void make_tables(Scenario& scenario) {
   const Case& spec = scenario.spec;
   const int batch = static_cast<int>(spec.requests.size());
-  int width = 0;
+  int width = spec.padded_to.table_width;
   for (const Request& request : spec.requests) {
     width = std::max(width, static_cast<int>(request.pages.size()));
   }
@@ -80,17 +80,33 @@ void make_tables(Scenario& scenario) {
   scenario.cu_seqlens_q = Array::of(spec.index_dtype, {batch + 1}, offsets, spec.layout);
 }
 
+/// Packs the table's rows end to end. Each keeps up to two of its unused entries.
+void convert_to_csr(Scenario& scenario) {
+  const Case& spec = scenario.spec;
+  const Array& table = scenario.block_table;
+  std::vector<double> entries;
+  std::vector<double> offsets{0};
+  for (int row = 0; row < table.size(0); ++row) {
+    const auto count = std::min(std::ssize(spec.requests[row].pages) + row % 3, table.size(1));
+    for (int column = 0; column < count; ++column) entries.push_back(table.get({row, column}));
+    offsets.push_back(static_cast<double>(entries.size()));
+  }
+  if (spec.padded_to.table_width > 0) entries.resize(table.size(0) * table.size(1), -1);
+  scenario.page_indptr = Array::of(spec.index_dtype, {std::ssize(offsets)}, offsets, spec.layout);
+  scenario.block_table = Array::of(spec.index_dtype, {std::ssize(entries)}, entries, spec.layout);
+}
+
 void allocate_inputs(Scenario& scenario, Precision precision) {
   const Case& spec = scenario.spec;
   const auto [heads, kv_heads] = spec.heads;
   const auto [qk_dim, v_dim] = spec.dims;
   const std::int64_t page_size = spec.page_size;
-  int tokens = 0;
-  int pages = 1;
+  int pages = std::max(spec.padded_to.pages, 1);
   for (const Request& request : spec.requests) {
-    tokens += request.queries;
+    scenario.query_tokens += request.queries;
     for (const int page : request.pages) pages = std::max(pages, page + 1);
   }
+  const int tokens = std::max(scenario.query_tokens, spec.padded_to.query_tokens);
 
   const int packed_heads = spec.layout == Layout::interleaved ? heads + 2 * kv_heads : heads;
   scenario.q = Array(precision.q, {tokens, packed_heads, qk_dim}, spec.layout).slice(1, 0, heads);
@@ -135,31 +151,48 @@ std::vector<Slot> find_live_slots(Scenario& scenario) {
   return slots;
 }
 
+/// Uniform from -2 to 2, and a function of its arguments alone.
+double hashed(std::initializer_list<int> keys) {
+  std::uint64_t state = 0;
+  for (const int key : keys) {
+    state = (state + static_cast<std::uint64_t>(key) + 1) * 0x9E37'79B9'7F4A'7C15;
+    state ^= state >> 29;
+  }
+  return static_cast<double>(state >> 40) * 0x1p-22 - 2;
+}
+
 void fill_inputs(const Scenario& scenario, const std::vector<Slot>& slots, std::mt19937& random) {
   const Case& spec = scenario.spec;
   std::normal_distribution<float> normal;
-  const auto element = [&](const Formula& formula, int token, int head) {
-    return formula ? formula(token, head) : normal(random);
+  const auto fill_token = [&](const Array& array, const Formula& formula, int token, int position,
+                              const Index& at, int salt) {
+    const int heads_axis = &array == &scenario.q ? 1 : 2;
+    Index index = at;
+    for (int head = 0; head < array.size(heads_axis); ++head) {
+      for (int d = 0; d < array.size(heads_axis + 1); ++d) {
+        index[heads_axis] = head;
+        index[heads_axis + 1] = d;
+        array.set(index, spec.data.one_text ? hashed({salt, position, head, d})
+                         : formula          ? formula(token, head)
+                                            : normal(random));
+      }
+    }
   };
 
-  for (int token = 0; token < scenario.q.size(0); ++token) {
-    for (int head = 0; head < spec.heads.q; ++head) {
-      for (int d = 0; d < spec.dims.qk; ++d) {
-        scenario.q.set({token, head, d}, element(spec.data.q, token, head));
-      }
+  int token = 0;
+  for (const Request& request : spec.requests) {
+    for (int query = 0; query < request.queries; ++query, ++token) {
+      const int position = request.length - request.queries + query;
+      fill_token(scenario.q, spec.data.q, token, position, {token}, 0);
     }
   }
-  const auto fill_cache = [&](const Array& cache, const Formula& formula) {
+  const auto fill_cache = [&](const Array& cache, const Formula& formula, int salt) {
     for (const auto [page, position] : slots) {
-      for (int head = 0; head < spec.heads.kv; ++head) {
-        for (int d = 0; d < cache.size(3); ++d) {
-          cache.set({page, position % spec.page_size, head, d}, element(formula, position, head));
-        }
-      }
+      fill_token(cache, formula, position, position, {page, position % spec.page_size}, salt);
     }
   };
-  fill_cache(scenario.k_cache, spec.data.k);
-  fill_cache(scenario.v_cache, spec.data.v);
+  fill_cache(scenario.k_cache, spec.data.k, 1);
+  fill_cache(scenario.v_cache, spec.data.v, 2);
 }
 
 }  // namespace
@@ -178,8 +211,12 @@ Range visible(const Request& request, int query, const PlanOptions& mask) {
 Scenario::Scenario(Case description, Contents contents) : spec(std::move(description)) {
   std::mt19937 random(spec.seed);
   spec.precision = spec.precision.value_or(kBf16);
+  while (std::ssize(spec.requests) < spec.padded_to.requests) {
+    spec.requests.push_back({.queries = spec.padded_to.query_tokens > 0 ? 0 : 1});
+  }
   assign_pages(spec, random);
   make_tables(*this);
+  if (spec.csr) convert_to_csr(*this);
   allocate_inputs(*this, *spec.precision);
   const std::vector<Slot> slots = find_live_slots(*this);
   if (contents == kEverything) fill_inputs(*this, slots, random);
@@ -192,7 +229,9 @@ Inputs Scenario::inputs(Device device) const {
 Batch Scenario::batch(Device device) const {
   if (spec.tables_on_host) device = Device::cpu();
   Batch batch{block_table.on(device), seq_lens.on(device)};
-  if (std::ranges::any_of(spec.requests, [](const Request& r) { return r.queries != 1; })) {
+  if (spec.csr) batch.page_indptr = page_indptr.on(device);
+  if (spec.padded_to.query_tokens > 0 ||
+      std::ranges::any_of(spec.requests, [](const Request& r) { return r.queries != 1; })) {
     batch.cu_seqlens_q = cu_seqlens_q.on(device);
   }
   return batch;

@@ -26,6 +26,10 @@ struct Result {
     out.fetch();
     lse.fetch();
   }
+  void assign(const Result& other) const {
+    out.assign(other.out);
+    lse.assign(other.lse);
+  }
   bool same_bits(const Result& other) const {
     return out.bytes() == other.out.bytes() && lse.bytes() == other.lse.bytes();
   }
@@ -48,8 +52,9 @@ struct Scenario {
   Result run(Plan& plan, Device device) const;
   Result run(Device device) const;
 
-  Case spec;  ///< with its precision and every request's pages filled in
-  Array q, k_cache, v_cache, block_table, seq_lens, cu_seqlens_q;
+  Case spec;  ///< with its precision, its padding and every request's pages filled in
+  Array q, k_cache, v_cache, block_table, seq_lens, cu_seqlens_q, page_indptr;
+  int query_tokens = 0;                   ///< of q's rows, those that are not padding
   std::int64_t distinct_kv_bytes = 0;     ///< of the slots that some query sees
   std::int64_t per_request_kv_bytes = 0;  ///< the same, counted once for each request
 };

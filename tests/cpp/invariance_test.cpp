@@ -1,0 +1,175 @@
+// batch_invariant. Every request here holds the same text, so a query's bits may depend only on its
+// position and on the positions that it sees.
+#include <bit>
+#include <map>
+
+#include "fixture.h"
+
+namespace trunkline::test {
+namespace {
+
+/// Remembers the bits of every query that it has run.
+class Ledger {
+ public:
+  Ledger(Device device, Case like) : device_(device), like_(std::move(like)) {
+    like_.plan.batch_invariant = true;
+    like_.data.one_text = true;
+  }
+
+  /// The settings of the batches to come.
+  Case& like() { return like_; }
+  const PlanStats& last_stats() const { return stats_; }
+
+  /// Whether the batch has queries that came before, all with the same bits. The first batch is
+  /// held to the reference instead.
+  testing::AssertionResult agrees(Requests requests) {
+    like_.requests = std::move(requests);
+    const Scenario scenario(like_);
+    Plan plan = scenario.plan(device_);
+    const Result result = scenario.run(plan, device_);
+    stats_ = plan.stats();
+
+    const bool is_first = bits_.empty();
+    bool repeats = false;
+    int token = 0;
+    ++batches_;
+    for (const Request& request : scenario.spec.requests) {
+      for (int query = 0; query < request.queries; ++query, ++token) {
+        const int position = request.length - request.queries + query;
+        const auto [begin, end] = visible(request, query, like_.plan);
+        const Entry now{bits_of(result, token), batches_};
+        const Entry& before = bits_.try_emplace({position, begin, end}, now).first->second;
+        repeats |= before.batch < batches_;
+        if (before.bits == now.bits) continue;
+        return testing::AssertionFailure()
+               << "token " << token << ", at position " << position << ", had other bits in batch "
+               << before.batch << " than now, in batch " << batches_;
+      }
+    }
+    if (is_first) return matches_reference(scenario, result);
+    return testing::AssertionResult(repeats) << "there is nothing to compare";
+  }
+
+ private:
+  struct Entry {
+    std::vector<std::uint32_t> bits;
+    int batch;
+  };
+
+  static std::vector<std::uint32_t> bits_of(const Result& result, int token) {
+    std::vector<std::uint32_t> bits;
+    for (const Array& array : {result.out, result.lse}) {
+      for (const float value : array.slice(0, token, 1).values()) {
+        bits.push_back(std::bit_cast<std::uint32_t>(value));
+      }
+    }
+    return bits;
+  }
+
+  Device device_;
+  Case like_;
+  std::map<std::array<int, 3>, Entry> bits_;
+  int batches_ = 0;
+  PlanStats stats_;
+};
+
+ON_EVERY_BACKEND(Invariance);
+
+/// Enough KV heads for every loop. A float32 output hides no bit of the sums.
+Case usual() { return {.heads = {6, 3}, .dims = {32}, .fp32_out = true}; }
+
+Requests prefill(int length, int queries) { return {{.length = length, .queries = queries}}; }
+
+/// The last tokens before 800, decoded alone, in twos on a trunk, and in a short prefill.
+void expect_agreement_around_800(Ledger& ledger) {
+  EXPECT_TRUE(ledger.agrees(prefill(800, 40)));
+  EXPECT_TRUE(ledger.agrees(lengths({800, 769, 768, 761})));
+  EXPECT_TRUE(ledger.agrees(with_queries({2, 1}, behind(768, lengths({32, 1, 0, 9, 20, -3})))));
+}
+
+TEST_P(Invariance, AloneAmongStrangersReorderedAndSharedOrNot) {
+  Ledger ledger(device(), usual());
+  EXPECT_TRUE(ledger.agrees(lengths({5000})));
+  const Requests strangers = copies(50, 30) + lengths({0, 1, 255, 256, 257, 700});
+  EXPECT_TRUE(ledger.agrees(strangers + copies(7, 90) + lengths({5000})));
+
+  const Requests sharers = behind(2100, behind(2500, lengths({400, 20, 20})) + copies(5, 20));
+  EXPECT_TRUE(ledger.agrees(sharers + strangers));
+  EXPECT_TRUE(ledger.agrees(shuffled(sharers + strangers)));
+  ledger.like().plan.share = false;
+  EXPECT_TRUE(ledger.agrees(behind(4600, lengths({400, 20}))));
+}
+
+TEST_P(Invariance, WholeChunksAreStillShared) {
+  Ledger ledger(device(), usual());
+  EXPECT_TRUE(ledger.agrees(behind(2700, copies(8, 50))));
+  EXPECT_EQ(ledger.last_stats().kv_bytes_saved, 7 * (2048 + 512) * 3 * 2 * 32 * 2);
+}
+
+TEST_P(Invariance, OnAnyNumberOfThreadsOrSms) {
+  Ledger ledger(device(), usual());
+  const Requests requests = with_queries({1, 1, 12}, behind(1100, lengths({1, 300, 40})));
+  for (const int workers : {1, 2, 7, 48}) {
+    GetParam().resize(workers);
+    EXPECT_TRUE(ledger.agrees(requests)) << workers << " workers";
+  }
+  if (device().is_cpu()) return;
+  for (const int free_sms : {1, 5}) {
+    ledger.like().plan.sm_margin = info().gpus.at(device().index).sms - free_sms;
+    EXPECT_TRUE(ledger.agrees(requests)) << free_sms << " SMs";
+  }
+}
+
+TEST_P(Invariance, InPrefillOfAnyChunksAndInDecode) {
+  Case like = usual();
+  like.heads = {3, 3};
+  Ledger ledger(device(), like);
+  EXPECT_TRUE(ledger.agrees(prefill(600, 600)));
+  EXPECT_TRUE(
+      ledger.agrees(prefill(7, 7) + prefill(250, 3) + prefill(270, 20) + prefill(599, 130)));
+  EXPECT_TRUE(ledger.agrees(lengths({1, 2, 16, 17, 255, 256, 257, 511, 512, 513, 600})));
+  EXPECT_TRUE(ledger.agrees(with_queries({1, 90, 4}, behind(512, lengths({1, 60, 2, 88, 0})))));
+}
+
+TEST_P(Invariance, UnderWindowsAndWithoutACausalMask) {
+  for (const PlanOptions& mask : {PlanOptions{.window = {9, 0}},
+                                  {.window = {530, 0}},
+                                  {.causal = false, .window = {300, 3}},
+                                  {.causal = false}}) {
+    SCOPED_TRACE(mask.window.left);
+    Case like = usual();
+    like.plan = mask;
+    Ledger ledger(device(), like);
+    expect_agreement_around_800(ledger);
+  }
+}
+
+TEST_P(Invariance, InPagesOfAnySizeAndLayout) {
+  Ledger ledger(device(), usual());
+  for (const auto& [page_size, layout] : {std::pair{16, Layout::token_major},
+                                          {1, Layout::token_major},
+                                          {3, Layout::head_major},
+                                          {48, Layout::odd_strides},
+                                          {512, Layout::fused}}) {
+    SCOPED_TRACE(page_size);
+    ledger.like().page_size = page_size;
+    ledger.like().layout = layout;
+    ledger.like().csr = page_size == 1;
+    expect_agreement_around_800(ledger);
+  }
+}
+
+TEST_P(Invariance, ForOtherHeadsDimsAndPrecisions) {
+  for (const Case& like : {Case{.heads = {7, 1}, .dims = {128}, .precision = kFp16},
+                           Case{.heads = {1, 1}, .dims = {192, 128}, .fp32_out = true},
+                           Case{.heads = {3, 3}, .dims = {256}, .run = {.scale = -0.1}},
+                           Case{.heads = {4, 2}, .dims = {72, 40}, .precision = kFp32}}) {
+    if (!GetParam().supports(like.precision.value_or(kBf16))) continue;
+    SCOPED_TRACE(like.dims.qk);
+    Ledger ledger(device(), like);
+    expect_agreement_around_800(ledger);
+  }
+}
+
+}  // namespace
+}  // namespace trunkline::test
