@@ -37,7 +37,7 @@ Sizing::Sizing(const PlanOptions& options, const Shape& shape, Device device)
 
 plan::Extent Sizing::capacity_for(const plan::BatchArrays& batch, int64_t query_tokens) const {
   plan::Extent extent{batch.size, query_tokens, batch.table_entries()};
-  if (!declared_) return capacity_.grown_for(extent);
+  if (!declared_) return grown_for(extent);
 
   require(extent.requests <= capacity_.requests && query_tokens <= capacity_.query_tokens,
           "the batch has ", extent.requests, " requests and ", query_tokens,
@@ -50,7 +50,18 @@ plan::Extent Sizing::capacity_for(const plan::BatchArrays& batch, int64_t query_
   } else if (!batch.is_csr) {
     extent.table_entries = capacity_.requests * batch.table_width;
   }
-  return capacity_.grown_for(extent);
+  return grown_for(extent);
+}
+
+plan::Extent Sizing::grown_for(plan::Extent extent) const {
+  // A CSR table gains a few entries at nearly every step.
+  if (extent.table_entries > capacity_.table_entries && capacity_.table_entries > 0 &&
+      !workspace_) {
+    extent.table_entries = static_cast<int64_t>(with_room_to_grow(extent.table_entries));
+  }
+  return {greater(capacity_.requests, extent.requests),
+          greater(capacity_.query_tokens, extent.query_tokens),
+          greater(capacity_.table_entries, extent.table_entries)};
 }
 
 plan::Room Sizing::room_for(const plan::Extent& capacity, const plan::Settings& settings,

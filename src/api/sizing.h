@@ -30,6 +30,8 @@ class Sizing {
   static size_t workspace_bytes(const plan::Extent& capacity, const plan::Settings& settings);
 
  private:
+  plan::Extent grown_for(plan::Extent extent) const;
+
   std::optional<Capacity> declared_;
   std::optional<Buffer> workspace_;
   plan::Extent capacity_;

@@ -73,7 +73,9 @@ struct Range {
     return {greater(begin, other.begin), lesser(end, other.end)};
   }
 
-  friend bool operator==(Range, Range) = default;
+  TL_INLINE friend constexpr bool operator==(Range a, Range b) {
+    return a.begin == b.begin && a.end == b.end;
+  }
 };
 
 /// By bisection: the first index that passes a test which all later ones pass too, or the end.

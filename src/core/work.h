@@ -57,7 +57,8 @@ struct WorkItem {
   /// How many states after that one it must mark empty. Heads are cut at different places, but a
   /// row has the same number of states for all of them, which spares a list per row and head.
   int32_t spare_states;
-  bool narrow;  ///< which of the back end's two loops runs it
+  bool narrow;     ///< which of the back end's two loops runs it
+  bool is_reread;  ///< items for other rows read the same tokens
   Chunking chunking;
 
   /// The state of `row` that takes the token at `position`.

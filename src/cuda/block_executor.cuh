@@ -45,7 +45,15 @@ class BlockSteps {
         first = lesser(first, test(i) ? i : count);
       }
     }
-    return reduce<int32_t, Least>(first, count);
+    // Most searches are for faults, and find none.
+    return ptx::sync_block_any(first < count) ? reduce<int32_t, Least>(first, count) : count;
+  }
+
+  template <class Test>
+  TL_DEVICE static bool any(int32_t count, Test test) {
+    bool found = false;
+    for_own(count, [&](int32_t i) { found = found || test(i); });
+    return ptx::sync_block_any(found);
   }
 
   template <class Value>
@@ -128,9 +136,27 @@ class BlockSteps {
 
 /// For the rows of a table, which are long and lie in global memory.
 struct RowSteps : BlockSteps {
+  static constexpr int kInFlight = 8;
+
   template <class Test>
   TL_DEVICE static int32_t find_first(int32_t count, Test test) {
-    return BlockSteps::find_first<8>(count, test);
+    return BlockSteps::find_first<kInFlight>(count, test);
+  }
+
+  /// A load may not pass a store that could be to its address, so several are made before any.
+  template <class T, class Value>
+  TL_DEVICE static void fill(T* array, int32_t count, Value value) {
+    const int threads = ptx::block_threads();
+    for (int32_t base = ptx::thread_index(); base < count; base += kInFlight * threads) {
+      T values[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) values[i] = value(lesser(base + i * threads, count - 1));
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (base + i * threads < count) array[base + i * threads] = values[i];
+      }
+    }
+    ptx::sync_block();
   }
 };
 

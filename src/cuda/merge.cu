@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(WarpPerVector::kThreads, kBatch == kSmallBatch
 }
 
 template <class T>
-__global__ void __launch_bounds__(WarpPerVector::kThreads)
+__global__ void __launch_bounds__(WarpPerVector::kThreads, 2)
     merge_given(const __grid_constant__ MergeProblem problem) {
   const int64_t token = WarpPerVector::index() / problem.heads;
   const int64_t head = WarpPerVector::index() % problem.heads;

@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (ptx::thread_index() == 0) params.memory.planned->requests = requests;
 }
 
-__global__ void __launch_bounds__(kThreads) table_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, 2) table_kernel(const __grid_constant__ Params params) {
   follow_prior_kernel();
   RowSteps exec;
   const plan::Requests requests = params.memory.planned->requests;
@@ -66,8 +66,8 @@ void launch_planner(const plan::BatchArrays& batch, const plan::Settings& settin
 
   // As few threads for a row as can have all its entries in flight.
   const int64_t width = batch.table_entries() / greater(batch.size, 1);
-  const auto row_threads =
-      static_cast<int>(clamped<int64_t>(round_up(width / 8, kWarpSize), kWarpSize, kThreads));
+  const auto row_threads = static_cast<int>(
+      clamped<int64_t>(round_up(width / RowSteps::kInFlight, kWarpSize), kWarpSize, kThreads));
   const Launch over_rows{clamped(batch.size, 1, hardware.sms * 1024 / row_threads), row_threads,
                          BlockSteps::kSharedBytes, hardware.starts_early};
 

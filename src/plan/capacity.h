@@ -12,37 +12,43 @@ struct Extent {
   int64_t query_tokens = 0;
   int64_t table_entries = 0;
 
-  Extent grown_for(const Extent& other) const {
-    return {greater(requests, other.requests), greater(query_tokens, other.query_tokens),
-            greater(table_entries, other.table_entries)};
-  }
-
   friend bool operator==(const Extent&, const Extent&) = default;
 };
 
 /// Per query head. This is a budget, not a bound: ample for real batches, and the same on every
 /// device, so that a caller can size a workspace anywhere. It ignores `settings.model`.
 inline int64_t state_budget(const Extent& extent, const Settings& settings) {
-  // Each worker's share may begin and end inside a range, with a tile of rows.
-  constexpr int64_t kCutsPerRow = 320;
-  constexpr int64_t kVectorsAtCuts = 1 << 16;
+  constexpr int64_t kWorkers = 160;
+  constexpr int64_t kTileRows = 128;
   // A batch larger than these has so many rows on each range that deep sharing adds little.
   constexpr int64_t kMaxRequests = 4096;
   constexpr int64_t kMaxTokens = 8192;
-  constexpr int64_t kMaxChunks = 48;
+  constexpr int64_t kMaxTokensPerRequest = 32;
+  // With more vectors than this over all chunks, a range has enough rows to go uncut.
+  constexpr int64_t kMaxChunkVectors = 1 << 20;
 
+  const Shape& shape = settings.shape;
   const int64_t tokens = extent.query_tokens;
   const int64_t requests = lesser(lesser(extent.requests, tokens), kMaxRequests);
-  int64_t states = lesser(tokens * kCutsPerRow, ceil_div(kVectorsAtCuts, settings.shape.q_heads));
-  states += 2 * lesser(tokens, kMaxTokens) + (settings.share ? 6 * requests : 0);
+  if (requests == 0) return 0;
+  const int64_t columns = lesser<int64_t>(extent.table_entries / extent.requests, kMaxLength);
+  const Range mean_row{
+      0, static_cast<int32_t>(lesser<int64_t>(columns * shape.page_size, kMaxLength))};
+
+  // Each worker's share may begin and end inside a range, with a tile of rows.
+  const int64_t cuts_per_row = 2 * kWorkers / shape.kv_heads + 16;
+  const int64_t rows_at_cuts = ceil_div(3 * kWorkers * kTileRows, shape.q_heads);
+  int64_t states = lesser(tokens * cuts_per_row, rows_at_cuts);
+  states += 2 * lesser(lesser(tokens, kMaxTokens), requests * kMaxTokensPerRequest);
+  if (settings.share) states += 6 * requests;
+
   if (settings.forced_splits > 0) {
-    states += (tokens + (settings.share ? 2 * requests : 0)) * settings.forced_splits;
+    const int64_t splits = lesser(settings.forced_splits, mean_row.end / kTileAlignment + 2);
+    states += (tokens + (settings.share ? 2 * requests : 0)) * splits;
   }
-  if (settings.batch_invariant && requests > 0) {
-    const int64_t columns = lesser<int64_t>(extent.table_entries / extent.requests, kMaxLength);
-    const int64_t length = lesser<int64_t>(columns * settings.shape.page_size, kMaxLength);
-    const int64_t chunks = count_chunks({0, static_cast<int32_t>(length)});
-    states += tokens + requests * lesser(chunks, kMaxChunks);
+  if (settings.batch_invariant) {
+    const int64_t cut_rows = lesser(tokens, greater(requests, rows_at_cuts / 2));
+    states += tokens + lesser(cut_rows * count_chunks(mean_row), kMaxChunkVectors / shape.q_heads);
   }
   return states;
 }

@@ -59,7 +59,7 @@ TL_PORTABLE const Ancestry* sort_by_depth(Executor& exec, const Forest& forest, 
     if (is_used(i)) known[place[i]] = {1, i, forest.nodes[i].parent};
   });
   const auto is_below_root = [&](int32_t i) { return known[i].ancestor != kNoNode; };
-  while (exec.find_first(count, is_below_root) < count) {
+  while (exec.any(count, is_below_root)) {
     exec.for_each(count, [&](int32_t i) {
       const Ancestry above =
           is_below_root(i) ? known[place[known[i].ancestor]] : Ancestry{0, 0, kNoNode};

@@ -41,8 +41,9 @@ void refuse(const Fault& fault, const Shape& shape) {
            ". Pass this step's q, or update the plan with this step's batch.");
     case Fault::Kind::never_planned:
       fail(
-          "the plan was made while a CUDA graph was being captured, and holds no batch yet. "
-          "Replay the graph, or update the plan.");
+          "the plan holds no batch. If it was made while a CUDA graph was being captured, replay "
+          "the graph. "
+          "Otherwise the batch changed while the GPU read it: write it on the same stream.");
   }
 }
 

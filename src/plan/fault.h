@@ -15,7 +15,7 @@ struct Fault {
     length,            ///< seq_lens[row]; the entries of its row
     page,              ///< block_table[row, column]; seq_lens[row]
     other_q,           ///< the tokens of a run's q; the planned ones
-    never_planned,     ///< the plan was made in a graph that has not been replayed
+    never_planned,     ///< the graph that makes the plan has not run, or the batch was changing
   };
 
   Kind kind = Kind::none;

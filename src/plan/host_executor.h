@@ -62,6 +62,11 @@ class HostExecutor {
     for (int32_t i = 0; i < count; ++i) function(i);
   }
 
+  template <class T, class Value>
+  static void fill(T* array, int32_t count, Value value) {
+    for (int64_t i = 0; i < count; ++i) array[i] = value(i);
+  }
+
   /// Calls `function(i, j)` for each j from `sums[i]` up to `sums[i + 1]`, where `sums` is a scan.
   template <class Function>
   static void expand(const int64_t* sums, int32_t count, Function function) {
@@ -83,6 +88,11 @@ class HostExecutor {
     }
     while (first < count && !test(first)) ++first;
     return first;
+  }
+
+  template <class Test>
+  static bool any(int32_t count, Test test) {
+    return find_first(count, test) < count;
   }
 
   /// Of integers, so that the order of summation cannot matter.

@@ -89,8 +89,7 @@ TL_PORTABLE void order_for_sharing(Executor& exec, const BatchArrays& batch,
     return rank >= 2 && keys[rank].same_subtree(keys[rank - 2]);
   };
   const auto before_rounds = exec.mark();
-  for (int round = 0; round < kMaxRounds && exec.find_first(count, third_in_group) < count;
-       ++round) {
+  for (int round = 0; round < kMaxRounds && exec.any(count, third_in_group); ++round) {
     const int64_t* groups_before = exec.scan(count, starts_group);
     const auto group_of = [&](int32_t rank) {
       return static_cast<int32_t>(groups_before[rank + 1] - 1);

@@ -20,6 +20,7 @@ struct Planned {
   Forest forest;
   Work work;
   Choices choices;
+  int32_t thrift_step = 0;
 };
 
 template <class Executor>
@@ -37,11 +38,11 @@ template <class Executor>
 TL_PORTABLE Planned arrange(Executor& exec, const Requests& requests, const Settings& settings) {
   Planned planned{.requests = requests, .forest = {}, .work = {}, .choices = {}};
   const auto has_common_range = [&](int32_t gap) { return requests.common_ends[gap] > 0; };
-  bool shares = exec.find_first(requests.count, has_common_range) < requests.count;
+  bool shares = exec.any(requests.count, has_common_range);
 
   const auto start = exec.mark();
-  for (int step = 0;; exec.rewind(start)) {
-    const Thrift thrift = Thrift::at_step(step);
+  for (;; exec.rewind(start)) {
+    const Thrift thrift = Thrift::at_step(planned.thrift_step);
     // With nothing to share, the schedule and the bits are those of sharing turned off.
     if (!shares) order_as_given(exec, requests);
     planned.forest = leaves_only(exec, requests);
@@ -54,7 +55,7 @@ TL_PORTABLE Planned arrange(Executor& exec, const Requests& requests, const Sett
     const Spans spans = make_spans(exec, planned.forest, settings);
     planned.work = schedule(exec, requests, planned.forest, spans, settings, thrift);
     if (planned.work.tally != nullptr) return planned;
-    ++step;
+    ++planned.thrift_step;
   }
 }
 

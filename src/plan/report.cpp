@@ -122,6 +122,7 @@ std::string describe(const Planned& planned, const PlanStats& stats) {
   if (stats.declined_nodes > 0) {
     text << "; " << counted(stats.declined_nodes, "common range") << " too short to share";
   }
+  if (planned.thrift_step > 0) text << "\nIt shares or cuts less than it would with more memory";
   if (planned.requests.fault.exists()) text << "\nThe batch has a bad value, which check() names";
   return text.str() + ForestDrawing(planned.forest).draw();
 }

@@ -1,4 +1,7 @@
 // Step 1: read the lengths and offsets, which tell the table entries that some query sees.
+//
+// A value is used only from the same reading that checks it. So even a caller who changes the batch
+// while a GPU plans it cannot cause an access out of bounds.
 #pragma once
 
 #include "plan/fault.h"
@@ -79,33 +82,44 @@ TL_PORTABLE Fault check_query_offsets(Executor& exec, const BatchArrays& batch,
 
 namespace detail {
 
-/// Whether request `i` lies inside the table.
-TL_INLINE Fault check_extent(const BatchArrays& batch, int32_t i, int32_t page_size) {
-  int64_t columns = batch.table_width;
-  if (batch.is_csr) {
-    const int64_t begin = batch.page_indptr.at(i);
-    const int64_t end = batch.page_indptr.at(i + 1);
-    if (begin < 0 || begin > columns) return {Fault::Kind::page_offset, true, i, 0, begin, columns};
-    if (end < begin || end > columns) {
-      return {Fault::Kind::page_offset, true, i + 1, 0, end, columns};
-    }
-    columns = end - begin;
-  }
-  const int64_t length = batch.seq_lens.at(i);
-  if (length >= 0 && length <= lesser<int64_t>(columns * page_size, kMaxLength)) return {};
-  return {Fault::Kind::length, batch.is_csr, i, 0, length, columns};
-}
+/// Where a request lies in the caller's table.
+struct Placement {
+  int64_t length;
+  int64_t row;
+  int64_t end;  ///< for CSR
 
+  TL_INLINE Placement(const BatchArrays& batch, int32_t i)
+      : length(batch.seq_lens.at(i)),
+        row(batch.is_csr ? batch.page_indptr.at(i) : i),
+        end(batch.is_csr ? batch.page_indptr.at(i + 1) : 0) {}
+
+  TL_INLINE Fault check(const BatchArrays& batch, int32_t i, int32_t page_size) const {
+    int64_t columns = batch.table_width;
+    if (batch.is_csr) {
+      if (row < 0 || row > columns) return {Fault::Kind::page_offset, true, i, 0, row, columns};
+      if (end < row || end > columns)
+        return {Fault::Kind::page_offset, true, i + 1, 0, end, columns};
+      columns = end - row;
+    }
+    if (length >= 0 && length <= lesser<int64_t>(columns * page_size, kMaxLength)) return {};
+    return {Fault::Kind::length, batch.is_csr, i, 0, length, columns};
+  }
+};
+
+/// Its `queries` are still to be checked against its neighbours'.
 TL_INLINE Request read_request(const BatchArrays& batch, int32_t i, const Settings& settings) {
   const int32_t page_size = settings.shape.page_size;
-  Request request{.queries = {i, i + 1}, .is_faulty = check_extent(batch, i, page_size).exists()};
-  if (batch.has_query_offsets) {
-    request.queries = {static_cast<int32_t>(batch.cu_seqlens_q.at(i)),
-                       static_cast<int32_t>(batch.cu_seqlens_q.at(i + 1))};
-  }
+  const auto query_offset = [&](int32_t at) {
+    if (!batch.has_query_offsets) return at;
+    return static_cast<int32_t>(
+        clamped<int64_t>(batch.cu_seqlens_q.at(at), -1, kMaxQueryHeads + 1));
+  };
+  const Placement placement(batch, i);
+  Request request{.queries = {query_offset(i), query_offset(i + 1)},
+                  .is_faulty = placement.check(batch, i, page_size).exists()};
   if (request.is_faulty) return request;
-  request.length = static_cast<int32_t>(batch.seq_lens.at(i));
-  request.given_row = batch.is_csr ? static_cast<int32_t>(batch.page_indptr.at(i)) : i;
+  request.length = static_cast<int32_t>(placement.length);
+  request.given_row = static_cast<int32_t>(placement.row);
   if (request.queries.empty() || request.length == 0) return request;
   request.live = {settings.mask.visible(request.position(0), request.length).begin, request.length};
   request.columns = {request.live.begin / page_size, (request.length - 1) / page_size + 1};
@@ -117,16 +131,25 @@ TL_INLINE Request read_request(const BatchArrays& batch, int32_t i, const Settin
 template <class Executor>
 TL_PORTABLE Requests read_requests(Executor& exec, const BatchArrays& batch,
                                    const Settings& settings) {
-  Requests requests{.fault = check_query_offsets(exec, batch, settings.limits.query_tokens)};
-  if (requests.fault.exists()) return requests;
-
   Request* each = exec.keep(&Kept::requests, batch.size);
   const int64_t* offsets = exec.scan(batch.size, [&](int32_t i) {
     const Request request = each[i] = detail::read_request(batch, i, settings);
     return request.columns.size();
   });
+
+  const int64_t max_tokens = settings.limits.query_tokens;
+  const bool has_bad_queries = exec.any(batch.size, [&](int32_t i) {
+    const Range own = each[i].queries;
+    return own.begin != (i == 0 ? 0 : each[i - 1].queries.end) || own.end < own.begin ||
+           own.end > max_tokens;
+  });
+  if (has_bad_queries) return {.fault = check_query_offsets(exec, batch, max_tokens)};
+
+  Requests requests;
   const int32_t bad = exec.find_first(batch.size, [&](int32_t i) { return each[i].is_faulty; });
-  if (bad < batch.size) requests.fault = detail::check_extent(batch, bad, settings.shape.page_size);
+  if (bad < batch.size) {
+    requests.fault = detail::Placement(batch, bad).check(batch, bad, settings.shape.page_size);
+  }
   // Only where CSR offsets fall can rows overlap, and so outgrow the table.
   if (offsets[batch.size] > batch.table_entries()) return requests;
 

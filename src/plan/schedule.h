@@ -116,6 +116,7 @@ TL_PORTABLE const WorkItem* list_items(Executor& exec, const Requests& requests,
         .state = span.first_state + cell.slice * span.states_per_slice + index - siblings.begin,
         .spare_states = has_spares ? span.states_per_slice - siblings.size() : 0,
         .narrow = span.narrow,
+        .is_reread = span.rows != cell.rows,
         .chunking = span.chunking};
   });
   return items;

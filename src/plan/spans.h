@@ -173,16 +173,15 @@ TL_PORTABLE Spans make_spans(Executor& exec, const Forest& forest, const Setting
     }
   });
 
-  const auto widen = [&](int32_t i) {
-    if (!spans[i].narrow || spans[i].column_cost / spans.share_cost <= model.max_narrow_cuts) {
-      return 0;
-    }
-    detail::lay_out(spans[i], false, shape, model);
-    return 1;
+  const auto is_cut_too_often = [&](int32_t i) {
+    return spans[i].narrow && spans[i].column_cost / spans.share_cost > model.max_narrow_cuts;
   };
   for (bool is_first = true;; is_first = false) {
     detail::price(exec, spans, settings);
-    if (!is_first || exec.sum(spans.count, widen) == 0) break;
+    if (!is_first || !exec.any(spans.count, is_cut_too_often)) break;
+    exec.for_each(spans.count, [&](int32_t i) {
+      if (is_cut_too_often(i)) detail::lay_out(spans[i], false, shape, model);
+    });
   }
   if (!settings.batch_invariant) detail::add_cost_of_cuts(exec, spans, shape);
   return spans;

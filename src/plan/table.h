@@ -52,7 +52,6 @@ TL_PORTABLE int32_t common_end(Executor& exec, EntriesOf entries, const Request&
   const Range columns = a.columns.intersect(b.columns);
   const auto of_a = entries(a, columns.begin);
   const auto of_b = entries(b, columns.begin);
-  if (of_a[0] != of_b[0]) return 0;
   const int64_t equal =
       exec.find_first(columns.size(), [=](int64_t i) { return of_a[i] != of_b[i]; });
   const int64_t end = (columns.begin + equal) * settings.shape.page_size;
@@ -79,10 +78,12 @@ TL_PORTABLE void read_row(Executor& exec, const BatchArrays& batch, const Reques
       const auto row = entries(request, columns.begin);
       using Unsigned = std::make_unsigned_t<decltype(row[0])>;
       const auto pages = static_cast<Unsigned>(settings.shape.pages);
-      good = exec.find_first(columns.size(),
-                             [=](int64_t i) { return static_cast<Unsigned>(row[i]) >= pages; });
       int32_t* copy = requests.pages + (request.table + columns.begin);
-      exec.for_each(columns.size(), [=](int64_t i) { copy[i] = static_cast<int32_t>(row[i]); });
+      exec.fill(copy, columns.size(), [=](int64_t i) {
+        const auto page = static_cast<Unsigned>(row[i]);
+        return page < pages ? static_cast<int32_t>(page) : -1;
+      });
+      good = exec.find_first(columns.size(), [=](int64_t i) { return copy[i] < 0; });
       if (settings.share && rank > 0) {
         end = detail::common_end(exec, entries, requests.at_rank(rank - 1), request, settings);
       }

@@ -18,8 +18,8 @@ target_link_libraries(test_suites PUBLIC test_objects GTest::gtest_main)
 target_compile_options(test_suites PUBLIC -O0)
 
 # These need a CUDA runtime, and each program compiles them against its own.
-set(cuda_sources device_planner_test.cpp device_test.cpp support/cuda_queue.cpp)
-set_source_files_properties(device_planner_test.cpp PROPERTIES
+set(cuda_sources device_planner_test.cpp racing_batch_test.cpp device_test.cpp support/cuda_queue.cpp)
+set_source_files_properties(device_planner_test.cpp racing_batch_test.cpp PROPERTIES
   INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/src COMPILE_OPTIONS -ffp-contract=off)
 
 add_executable(native_tests cpu_test.cpp support/native_backends.cpp)

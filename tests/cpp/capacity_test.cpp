@@ -194,7 +194,7 @@ int expect_to_make_do(const Case& spec) {
     backend.select();
     scenario.spec.plan = spec.plan;
     const auto bytes = static_cast<std::int64_t>(size_for(scenario, backend.device));
-    scenario.spec.plan.capacity = Capacity{500, 1000};
+    scenario.spec.plan.capacity = Capacity{2000, 2000};
     if (scenario.plan(backend.device).stats().workspace_bytes <= bytes) continue;
     ++short_of_room;
 
@@ -214,9 +214,10 @@ int expect_to_make_do(const Case& spec) {
 TEST(StateBudget, ADeepTreeOrManyRowsMakeDoWithTheReportedWorkspace) {
   Requests deep = copies(104, 0);
   for (int level = 0; level < 24; ++level) deep = behind(512, deep + lengths({0}));
-  const Requests many_rows = behind(1024, copies(8, 0) + behind(7168, copies(40, 0)));
+  const Requests many_rows =
+      behind(1024, copies(40, 0) + behind(7168, with_queries({24}, copies(40, 0))));
   EXPECT_GT(expect_to_make_do(with_stated_result(deep, false)) +
-                expect_to_make_do(with_stated_result(with_queries({8}, many_rows), true)),
+                expect_to_make_do(with_stated_result(many_rows, true)),
             0)
       << "the forests are too modest";
 }

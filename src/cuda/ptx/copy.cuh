@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cuda.h>
-#include <cuda/ptx>
 
 #include "cuda/ptx/barrier.cuh"
 
@@ -25,12 +24,23 @@ TL_DEVICE void hold_for_copies(Barrier& barrier) {
 /// Waits until this thread's `copy_16_bytes` have landed.
 TL_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+/// Lines that will not be read again are the first that the L2 cache drops.
+enum class Reuse : std::uint8_t { likely, none };
+
 /// TMA: copies the box at `corner` (innermost axis first), with zeros for whatever lies out of
 /// bounds, and counts the whole box's bytes on `barrier`.
 TL_DEVICE void copy_box(void* shared, const CUtensorMap& map, const int32_t (&corner)[4],
-                        Barrier& barrier) {
-  ::cuda::ptx::cp_async_bulk_tensor(::cuda::ptx::space_cluster, ::cuda::ptx::space_global, shared,
-                                    &map, corner, &barrier.word);
+                        Barrier& barrier, Reuse reuse = Reuse::likely) {
+  uint64_t normal;
+  uint64_t first;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3]),
+      "r"(shared_address(&barrier)), "l"(reuse == Reuse::none ? first : normal)
+      : "memory");
 }
 
 TL_DEVICE void prefetch(const CUtensorMap& map) {

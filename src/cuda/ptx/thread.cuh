@@ -36,6 +36,9 @@ TL_DEVICE uint32_t shared_address(const void* pointer) {
 
 TL_DEVICE void sync_block() { __syncthreads(); }
 
+/// Also tells whether any thread voted.
+TL_DEVICE bool sync_block_any(bool vote) { return __syncthreads_or(vote) != 0; }
+
 // All 32 lanes take part in these. T has 4 or 8 bytes.
 TL_DEVICE void sync_warp() { __syncwarp(); }
 TL_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(~0U, vote); }

@@ -19,7 +19,8 @@ template <class KvTile, int kStrips>
 class Boxes {
  public:
   template <class Rows>
-  TL_DEVICE Boxes(const Params& params, const Rows& rows) : params_(params) {
+  TL_DEVICE Boxes(const Params& params, const Rows& rows)
+      : params_(params), is_reread_(rows.item.is_reread) {
     const int strip = lane_index() % kStrips;
     const int row = strip * kStripRows;
     const int32_t position = rows.position(row);
@@ -46,13 +47,16 @@ class Boxes {
     ptx::sync_warp();
     if ((lanes_ >> lane & 1) == 0) return;
     const int panel = lane / kStrips;
+    // A stream of K and V would otherwise push the plan and the states out of the cache.
     ptx::copy_box(tile.panels[panel][lane % kStrips * kStripRows],
                   half == Half::k ? params_.k_map : params_.v_map,
-                  {panel * kPanelColumns, offset_, head_, page_}, full);
+                  {panel * kPanelColumns, offset_, head_, page_}, full,
+                  is_reread_ ? ptx::Reuse::likely : ptx::Reuse::none);
   }
 
  private:
   const Params& params_;
+  bool is_reread_;
   int32_t head_;
   int32_t page_;
   int32_t offset_ = 0;

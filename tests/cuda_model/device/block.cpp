@@ -1,5 +1,7 @@
 #include "device/block.h"
 
+#include <utility>
+
 #include "cuda/ptx/thread.cuh"
 
 namespace trunkline::cuda_model {
@@ -23,17 +25,23 @@ void Block::run(const std::function<void()>& kernel) {
   check_exit();
 }
 
-void Block::sync() {
+bool Block::sync(bool vote) {
   ++synced_;
+  has_vote_ = has_vote_ || vote;
   release_if_all_synced();
-  if (synced_ == 0) return scheduler.yield();
-  scheduler.wait(syncing_, [] { return "the rest of the block in sync_block"; });
+  if (synced_ == 0) {
+    scheduler.yield();
+  } else {
+    scheduler.wait(syncing_, [] { return "the rest of the block in sync_block"; });
+  }
+  return had_vote_;
 }
 
 // As in the hardware, the barrier does not wait for threads that have exited.
 void Block::release_if_all_synced() {
   if (synced_ + exited_ < grid.threads) return;
   synced_ = 0;
+  had_vote_ = std::exchange(has_vote_, false);
   scheduler.wake(syncing_);
 }
 
@@ -67,7 +75,8 @@ int block_index() { return block().index; }
 int block_count() { return block().grid.blocks; }
 int block_threads() { return block().grid.threads; }
 void trap() { cuda_model::fault("executes trap"); }
-void sync_block() { block().sync(); }
+void sync_block() { block().sync(false); }
+bool sync_block_any(bool vote) { return block().sync(vote); }
 void wait_for_prior_kernel() { block().grid.waited_for_prior_kernel = true; }
 
 }  // namespace trunkline::ptx

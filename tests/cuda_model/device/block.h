@@ -30,7 +30,8 @@ class Block {
   /// Throws a `Fault` if the kernel breaks a rule.
   void run(const std::function<void()>& kernel);
 
-  void sync();
+  /// Returns whether any thread voted.
+  bool sync(bool vote);
 
   // Those of the running thread.
   Warp& warp() { return warps_[scheduler.thread() / kWarpThreads]; }
@@ -53,6 +54,8 @@ class Block {
   std::map<int, CopyQueue> copies_;
   int exited_ = 0;
   int synced_ = 0;
+  bool has_vote_ = false;
+  bool had_vote_ = false;  // at the last barrier, which all pass before the next can complete
   ThreadSet syncing_;
 };
 

@@ -103,7 +103,7 @@ void land_box(uint32_t address, const TensorMap& map, const Coordinates& corner)
 using namespace trunkline::cuda_model;
 
 void trunkline::ptx::copy_box(void* shared, const CUtensorMap& map, const int32_t (&corner)[4],
-                              Barrier& barrier) {
+                              Barrier& barrier, Reuse /*reuse*/) {
   require_hopper_or_later("TMA");
   TensorMap decoded;
   std::memcpy(&decoded, &map, sizeof(decoded));

@@ -34,6 +34,7 @@ void* dynamic_shared();
 uint32_t shared_address(const void* pointer);
 
 void sync_block();
+bool sync_block_any(bool vote);
 void sync_warp();
 uint32_t ballot(bool vote);
 
