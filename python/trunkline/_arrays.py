@@ -151,11 +151,22 @@ class _Torch(_NativeKind):
         return lambda: raw_stream(index)
 
 
+class _TorchWrapper(_Torch):
+    """A subclass that intercepts operators, like FakeTensor. It has no data of its own."""
+
+    def export(self, name: str, array: Array) -> object:
+        raise TypeError(
+            f"{name} is a {type(array).__name__}, which cannot be read in place. Pass a plain "
+            "tensor, or trace the call with torch.compile or torch.export."
+        )
+
+
 class _KindsByType(dict[type, Kind]):
-    def __missing__(self, array_type: type) -> Kind:
+    def __missing__(self, array_type: Any) -> Kind:
         torch = sys.modules.get("torch")
         if torch is not None and issubclass(array_type, torch.Tensor):
-            kind: Kind = _Torch(torch)
+            is_plain = array_type.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+            kind: Kind = _Torch(torch) if is_plain else _TorchWrapper(torch)
         else:
             kind = _NumPy() if issubclass(array_type, np.ndarray) else Kind()
         self[array_type] = kind

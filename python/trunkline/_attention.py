@@ -266,12 +266,14 @@ def workspace_bytes(
 
     It follows from their shapes, the options and the capacity, never from the table's values.
     """
-    choices = share, causal, window, num_splits, batch_invariant, sm_margin
-    return _core.workspace_bytes(
-        _arguments.inputs(q, k_cache, v_cache),
-        _arguments.batch(block_table, seq_lens, cu_seqlens_q, page_indptr),
-        _arguments.plan_options(*choices, capacity, None),
-    )
+    tables = block_table, seq_lens, cu_seqlens_q, page_indptr
+    options = share, causal, window, num_splits, batch_invariant, sm_margin, capacity, None
+
+    def ask() -> int:
+        inputs, batch = _arguments.inputs(q, k_cache, v_cache), _arguments.batch(*tables)
+        return _core.workspace_bytes(inputs, batch, _arguments.plan_options(*options))
+
+    return _untraced(ask)
 
 
 def merge(outs: Array, lses: Array, *, out: Array | None = None) -> tuple[Array, Array]:

@@ -9,16 +9,22 @@ by traced code, as eager code allocates them, so their shapes, strides and dtype
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, List, TypeVar  # noqa: UP035
 
 import torch
 from torch import Tensor
-from torch._dynamo.comptime import comptime
 
 from trunkline import _arguments, _core, _handles
 from trunkline._arrays import Array, mark_written, refuse_gradient
+from trunkline._pooled_inputs import pin_offsets
 
 __all__: list[str] = []
+
+if torch.__version__ < "2.6":
+    raise ImportError(
+        f"PyTorch is {torch.__version__}, whose compiler loses an operator's writes to views. "
+        "Install 2.6 or later, or call trunkline outside torch.compile."
+    )
 
 _Layer = tuple[Tensor, Tensor, Tensor]
 _Kernel = TypeVar("_Kernel", bound=Callable[..., None])
@@ -72,7 +78,7 @@ def _paged_attention_kernel(
     scale: float | None,
     share: bool,
     causal: bool,
-    window: Sequence[int],
+    window: List[int],  # noqa: UP006 (the only spelling that PyTorch 2.6 reads)
     num_splits: int,
     batch_invariant: bool,
     sm_margin: int,
@@ -230,7 +236,7 @@ def paged_attention(
     tables = [_indices(array) for array in batch]
     scratch = None if workspace is None else _stand_in(workspace)
 
-    def call(result: Tensor, lse: Tensor | None) -> None:
+    def call(result: Tensor, lse: Array) -> None:
         torch.ops.trunkline.paged_attention(*layer, *tables, result, lse, scale, *options, scratch)
 
     return _attend(call, layer, out, return_lse)
@@ -239,7 +245,7 @@ def paged_attention(
 def run(
     handle: Tensor, layer: _Layer, scale: float | None, out: Tensor | None, return_lse: bool
 ) -> Any:
-    def call(result: Tensor, lse: Tensor | None) -> None:
+    def call(result: Tensor, lse: Array) -> None:
         torch.ops.trunkline.run(handle, *layer, result, lse, scale)
 
     return _attend(call, layer, out, return_lse)
@@ -250,7 +256,7 @@ def update(handle: Tensor, batch: Sequence[Array | None]) -> None:
 
 
 def merge(outs: Tensor, lses: Tensor, out: Tensor | None) -> Any:
-    def call(result: Tensor, lse: Tensor | None) -> None:
+    def call(result: Tensor, lse: Array) -> None:
         torch.ops.trunkline.merge(outs, lses, result, lse)
 
     _refuse_gradients(outs=outs, lses=lses, out=out)
@@ -259,31 +265,9 @@ def merge(outs: Tensor, lses: Tensor, out: Tensor | None) -> Any:
 
 def append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Array) -> None:
     _refuse_gradients(k=k, v=v, k_cache=k_cache, v_cache=v_cache)
-    _pin_if_interleaved(k_cache)
-    _pin_if_interleaved(v_cache)
+    pin_offsets(k_cache)
+    pin_offsets(v_cache)
     torch.ops.trunkline.append(k, v, k_cache, v_cache, _indices(slots))
-
-
-def _pin_if_interleaved(cache: Tensor) -> None:
-    """PyTorch replaces written inputs that interleave by their pool, at the traced call's offsets.
-
-    It would then use that graph for another layer of the pool, and write into the wrong one.
-    """
-    steps = zip(cache.shape, cache.stride(), strict=True)
-    if sum([(size - 1) * stride for size, stride in steps]) >= cache.numel():
-        comptime(_pin_offset)
-
-
-def _pin_offset(tracing: Any) -> None:
-    cache = tracing.get_local("cache")
-    variable = cache._i_will_not_complain_if_bc_breaks_VariableTracker()
-    translator = tracing._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-    # This guards an input's offset. Traced code cannot: for other tensors it breaks the graph.
-    if hasattr(variable, "method_storage_offset") and variable.method_storage_offset(translator):
-        # The cache on disk knows no guards, so the graph's text has to differ too.
-        fake = cache.as_fake()
-        place = f"at {fake.storage_offset()} in {None if fake._base is None else fake._base.shape}"
-        tracing.graph().call_function(torch._assert, (True, place))
 
 
 _WHY_OUTSIDE = {

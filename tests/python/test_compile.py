@@ -17,6 +17,10 @@ from trunkline._arrays import KINDS
 QUICK_BACKENDS = ["eager", "aot_eager"]
 BACKENDS = [*QUICK_BACKENDS, "inductor"]
 
+# Where a pool is split into K and V: inside the compiled function, or outside it.
+GUARDS_OFFSETS = hasattr(torch._dynamo.variables.TensorVariable, "method_storage_offset")
+SPLITS = ["inside", "outside"] if GUARDS_OFFSETS else ["inside"]
+
 
 @pytest.fixture(autouse=True)
 def _no_compiled_code():
@@ -140,8 +144,10 @@ def test_two_plans_in_one_graph_are_told_apart(device):
     batch = batch_on(device)
     full, windowed = tl.plan(*batch), tl.plan(*batch, window=(9, 0))
 
+    layer = batch.layer
+
     def both(first, second):
-        return first.run(*batch.layer), second.run(*batch.layer)
+        return first.run(*layer), second.run(*layer)
 
     function = compiled(both)
     for plans in ((full, full), (full, windowed), (windowed, full)):
@@ -167,7 +173,7 @@ def test_all_sizes_may_be_dynamic(device, backend):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("split", ["inside", "outside"])
+@pytest.mark.parametrize("split", SPLITS)
 def test_inductor_writes_into_a_pool_of_k_and_v_without_copying_it(
     device, monkeypatch, mode, split
 ):
@@ -198,17 +204,17 @@ def test_inductor_writes_into_a_pool_of_k_and_v_without_copying_it(
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("split", ["inside", "outside"])
+@pytest.mark.parametrize("split", SPLITS)
 def test_one_function_writes_to_each_layer_of_a_pool(device, split, dynamic):
     """PyTorch alone would write views at the offsets of the first call, or at 0 if they vary."""
 
     def layer(k, caches, slots, outs):
         k_cache, v_cache = caches.unbind(1) if split == "inside" else caches
-        tl.append(k, -k, k_cache, v_cache, slots)
+        tl.append(k, -k, k_cache.transpose(1, 2), v_cache.transpose(1, 2), slots)
         tl.merge(k[None], k[None, ..., 0], out=outs[len(k) :])
 
     def results(function):
-        pool = torch.zeros(3, 4, 2, 16, 3, 8, device=device)
+        pool = torch.zeros(3, 4, 2, 3, 16, 8, device=device)
         outs = torch.zeros(3, 10, 3, 8, device=device)
         for index in (1, 2, 0):
             caches = pool[index] if split == "inside" else pool[index].unbind(1)
@@ -217,6 +223,13 @@ def test_one_function_writes_to_each_layer_of_a_pool(device, split, dynamic):
         return pool, outs
 
     assert_same(results(compiled(layer, "inductor", dynamic=dynamic)), results(layer))
+
+
+def test_views_of_one_pool_are_refused_if_pytorch_cannot_guard_their_offsets(monkeypatch):
+    monkeypatch.delattr(torch._dynamo.variables.TensorVariable, "method_storage_offset", False)
+    k, caches = torch.ones(1, 2, 8), torch.zeros(2, 4, 16, 2, 8).unbind()
+    with pytest.raises(Exception, match="Pass the pool"):
+        compiled(lambda *arrays: tl.append(*arrays))(k, -k, *caches, torch.tensor([0]))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -236,7 +249,7 @@ def test_other_readers_of_a_cache_see_it_before_and_after_append(device, backend
 def test_a_plan_lives_as_long_as_its_handle_and_no_longer():
     batch = batch_on("cpu")
     plan, out = tl.plan(*batch), torch.empty_like(batch.q)
-    compiled(lambda plan: plan.run(*batch.layer))(plan)
+    compiled(lambda plan, layer: plan.run(*layer))(plan, batch.layer)
     view, copy, entry = plan._handle.detach(), plan._handle.clone(), weakref.ref(plan)
     del plan
     gc.collect()

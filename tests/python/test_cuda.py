@@ -1,5 +1,6 @@
 """Streams, graphs and devices, which need a real GPU."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -178,6 +179,7 @@ def test_a_graph_outlives_its_plan_and_other_work(cuda):
     with pytest.raises(ValueError, match="graph"):
         plans[0].update(larger.block_table * 0, larger.seq_lens)
     plans.clear()
+    gc.collect()
 
     tl.plan(*larger).run(*larger.layer)
     bystanders = [torch.full((1 << power,), torch.nan, device=cuda) for power in range(8, 24)]

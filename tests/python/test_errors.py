@@ -133,3 +133,12 @@ def test_a_plan_refuses_more_tokens_and_survives_a_bad_update():
 def test_a_tensor_without_memory_is_refused():
     with pytest.raises((TypeError, ValueError), match=r"\bq\b"):
         tl.paged_attention(*to_torch(BATCH)._replace(q=to_torch(BATCH.q, "meta")))
+
+
+def test_a_fake_tensor_is_refused_and_a_parameter_is_not():
+    batch = to_torch(BATCH)
+    fake = torch._subclasses.FakeTensorMode().from_tensor(batch.q.repeat(2, 1, 1)[3:])
+    with pytest.raises(TypeError, match="q is a FakeTensor"):
+        tl.paged_attention(*batch._replace(q=fake))
+    parameter = torch.nn.Parameter(batch.q, requires_grad=False)
+    assert torch.equal(tl.paged_attention(*batch._replace(q=parameter)), tl.paged_attention(*batch))
