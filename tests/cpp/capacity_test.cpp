@@ -182,14 +182,15 @@ Case with_stated_result(const Requests& requests, bool batch_invariant) {
           .lse = [=](int token, int /*head*/) { return std::log(seen[token]); }};
 }
 
-/// Returns the number of back ends whose planner wants more than the reported workspace. The model
-/// only plans, since the case is large.
+/// Returns the number of back ends whose planner wants more than the reported workspace. The case is
+/// large, so the CPU uses only its best instruction set, and the model only plans.
 int expect_to_make_do(const Case& spec) {
   const bool runs = !backends().front().modelled;
   Scenario scenario(spec, runs ? Scenario::kEverything : Scenario::kTablesOnly);
   const Reference reference(scenario);
   int short_of_room = 0;
   for (const Backend& backend : backends()) {
+    if (backend.device.is_cpu() && backend.kernel != backends().front().kernel) continue;
     SCOPED_TRACE(backend.name);
     backend.select();
     scenario.spec.plan = spec.plan;

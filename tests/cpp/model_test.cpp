@@ -1,4 +1,8 @@
 // What only the CUDA model can arrange: other GPUs, other timings, and a count of every call.
+#include <cuda.h>
+
+#include <cstdlib>
+
 #include "cuda_model/control.h"
 #include "fixture.h"
 #include "support/engine.h"
@@ -79,6 +83,19 @@ TEST_F(Gpu, RunningOutOfMemoryLeavesTheDeviceUsable) {
   EXPECT_THROW(allocate(kGpu, std::size_t{1} << 50), std::runtime_error);
   const Scenario scenario({.requests = lengths({20})});
   EXPECT_TRUE(matches_reference(scenario, scenario.run(kGpu)));
+}
+
+[[noreturn]] void exit_with_state_of_first_gpu() {
+  Scenario({.requests = lengths({20})}).run(Device::cuda(1));
+  unsigned flags = 0;
+  int is_active = 1;
+  cuDevicePrimaryCtxGetState(0, &flags, &is_active);
+  std::_Exit(is_active);
+}
+
+TEST_F(Gpu, AProcessThatUsesOnlyTheSecondGetsNoContextOnTheFirst) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");  // which starts the program afresh
+  EXPECT_EXIT(exit_with_state_of_first_gpu(), testing::ExitedWithCode(0), "");
 }
 
 TEST_F(Gpu, QueriesWithACacheOnTheHostAreAnError) {
