@@ -182,8 +182,8 @@ Case with_stated_result(const Requests& requests, bool batch_invariant) {
           .lse = [=](int token, int /*head*/) { return std::log(seen[token]); }};
 }
 
-/// Returns the number of back ends whose planner wants more than the reported workspace. The case is
-/// large, so the CPU uses only its best instruction set, and the model only plans.
+/// Returns the number of back ends whose planner wants more than the reported workspace. The case
+/// is large, so the CPU uses only its best instruction set, and the model only plans.
 int expect_to_make_do(const Case& spec) {
   const bool runs = !backends().front().modelled;
   Scenario scenario(spec, runs ? Scenario::kEverything : Scenario::kTablesOnly);
@@ -204,7 +204,9 @@ int expect_to_make_do(const Case& spec) {
     scenario.spec.plan.workspace = memory.buffer();
     Plan plan = scenario.plan(backend.device);
     EXPECT_LE(plan.stats().workspace_bytes, bytes);
-    EXPECT_GT(plan.stats().shared_nodes, 0);
+    EXPECT_NE(plan.describe().find("with more memory"), std::string::npos);
+    // Sharing costs an invariant row a state for each later chunk, so it may have to go entirely.
+    EXPECT_TRUE(plan.stats().shared_nodes > 0 || spec.plan.batch_invariant);
     if (!runs) continue;
     EXPECT_EQ(reference.first_fault(scenario.run(plan, backend.device)), "");
     EXPECT_TRUE(memory.guards_are_intact());
