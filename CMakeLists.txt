@@ -28,6 +28,7 @@ add_library(trunkline_host OBJECT
   src/api/argument.cpp
   src/api/batch.cpp
   src/api/checks.cpp
+  src/api/layer.cpp
   src/api/operations.cpp
   src/api/overlap.cpp
   src/api/plan.cpp

@@ -22,10 +22,20 @@ struct TypeError : std::invalid_argument {
 };
 
 /// One layer's tensors. The last dimension is contiguous; the other strides are free.
+///
+/// For latent attention (MLA), `v_cache` is a view of the first columns of `k_cache`, and each row
+/// is then read once. Its rotary part may also lie apart: see `Rope`.
 struct Inputs {
+  /// A score is q.k + q_rope.k_rope. `v_cache` must then be `k_cache` itself.
+  struct Rope {
+    View q;        ///< [tokens, q_heads, rope_dim]
+    View k_cache;  ///< [pages, page_size, kv_heads, rope_dim]
+  };
+
   View q;        ///< [tokens, q_heads, qk_dim]
   View k_cache;  ///< [pages, page_size, kv_heads, qk_dim]
   View v_cache;  ///< [pages, page_size, kv_heads, v_dim]
+  std::optional<Rope> rope{};
 };
 
 /// They may not overlap the inputs, except that `out` may be q itself, or one part of a merge.
@@ -81,7 +91,7 @@ struct PlanOptions {
 };
 
 struct RunOptions {
-  std::optional<double> scale{};  ///< multiplies q.k; absent: 1 / sqrt(qk_dim)
+  std::optional<double> scale{};  ///< multiplies q.k; absent: 1 / sqrt(qk_dim + rope_dim)
 };
 
 struct PlanStats {
@@ -103,7 +113,8 @@ struct PlanStats {
 /// has one workspace, so calls on one plan take turns; separate plans run at the same time.
 class Plan {
  public:
-  /// Reads only the shapes, dtypes and device of `inputs`. A GPU plans on `stream`.
+  /// Of `inputs`, reads only the shapes, dtypes and device, and whether V is a view of K. A GPU
+  /// plans on `stream`.
   Plan(const Inputs& inputs, const Batch& batch, const PlanOptions& options = {},
        Stream stream = nullptr);
   Plan(Plan&&) noexcept;
@@ -153,6 +164,7 @@ void merge(const View& outs, const View& lses, const Outputs& outputs, Stream st
 
 /// Writes k and v, [tokens, kv_heads, dim], into the caches, converting to the caches' dtype.
 ///
+/// Where `v_cache` is the first columns of `k_cache`, v must be those of k.
 /// `slots` is [tokens]: page * page_size + offset, or negative to skip the token. A slot past the
 /// end is an error on the CPU; on a GPU, where finding out would stall the stream, it is skipped.
 void append(const View& k, const View& v, const MutableView& k_cache, const MutableView& v_cache,

@@ -101,13 +101,28 @@ int64_t Argument::stride(int axis) const {
   return axis < view_.rank && size(axis) > 1 ? view_.strides[axis] : 0;
 }
 
-// The engine has one type for inputs and outputs, and writes only through the latter.
-TokenArray Argument::tokens() const {
-  return {const_cast<void*>(view_.data), stride(0), stride(1)};
+bool Argument::is_first_columns_of(const Argument& other) const {
+  const int last = view_.rank - 1;
+  if (dtype() != other.dtype() || size(last) > other.size(last)) return false;
+  if (empty()) return other.empty();
+  for (int axis = 0; axis < last; ++axis) {
+    if (size(axis) != other.size(axis) || stride(axis) != other.stride(axis)) return false;
+  }
+  return view_.data == other.view_.data;
 }
 
-PagedArray Argument::pages() const {
-  return {const_cast<void*>(view_.data), stride(0), stride(1), stride(2)};
+// The engine has one type for inputs and outputs, and writes only through the latter.
+void* Argument::data(int64_t first_column) const {
+  auto* first = static_cast<std::byte*>(const_cast<void*>(view_.data));
+  return empty() ? first : first + first_column * size_of(dtype());
+}
+
+TokenArray Argument::tokens(int64_t first_column) const {
+  return {data(first_column), stride(0), stride(1)};
+}
+
+PagedArray Argument::pages(int64_t first_column) const {
+  return {data(first_column), stride(0), stride(1), stride(2)};
 }
 
 IndexArray Argument::indices() const {

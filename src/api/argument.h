@@ -44,13 +44,17 @@ class Argument {
   /// Whether it is `other` itself or, if that has one more axis, `other[i]`.
   bool is_slice_of(const Argument& other) const;
 
-  TokenArray tokens() const;
-  PagedArray pages() const;
+  /// Whether it is `other[..., :n]`.
+  bool is_first_columns_of(const Argument& other) const;
+
+  TokenArray tokens(int64_t first_column = 0) const;
+  PagedArray pages(int64_t first_column = 0) const;
   IndexArray indices() const;
 
  private:
   /// Zero along an axis of size 1, whose stride may be anything.
   int64_t stride(int axis) const;
+  void* data(int64_t first_column) const;
 
   const char* name_;
   const char* layout_;

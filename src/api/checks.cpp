@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "api/argument.h"
+#include "api/layer.h"
 #include "api/overlap.h"
 #include "core/require.h"
 #include "core/state.h"
@@ -12,69 +12,6 @@ namespace trunkline::api {
 namespace {
 
 constexpr int kMaxSplits = 256;
-constexpr int kMaxHeads = 1 << 16;
-
-struct Caches {
-  Argument k;
-  Argument v;
-
-  Caches(const View& k_cache, const View& v_cache)
-      : k("k_cache", k_cache, 4, "[pages, page_size, kv_heads, qk_dim]"),
-        v("v_cache", v_cache, 4, "[pages, page_size, kv_heads, v_dim]") {
-    k.require_vectors();
-    v.require_vectors()
-        .require_device(k.device(), k.name())
-        .require_shape({k.size(0), k.size(1), k.size(2), v.size(3)});
-    require<TypeError>(v.dtype() == k.dtype(), "v_cache has dtype ", v.dtype(),
-                       ", but k_cache has ", k.dtype(), ". Give them one dtype.");
-    require(k.size(1) > 0 && k.size(2) > 0, "k_cache has shape ", k.dims(),
-            ", but needs a page size and a number of heads of at least 1.");
-  }
-};
-
-Argument queries(const View& q) { return {"q", q, 3, "[tokens, q_heads, qk_dim]"}; }
-
-void check_head_dim(const Argument& cache) {
-  const int64_t dim = cache.size(3);
-  require(dim > 0 && dim <= kMaxDim && dim % kDimMultiple == 0, cache.name(), " has head dim ", dim,
-          ", but head dims must be multiples of ", kDimMultiple, " up to ", kMaxDim, ".",
-          dim < kMaxDim ? " Pad it with zeros." : "");
-}
-
-Shape check_shape(const Argument& q, const Caches& caches) {
-  const Argument& k = caches.k;
-  q.require_vectors().require_device(k.device(), k.name());
-  check_head_dim(k);
-  check_head_dim(caches.v);
-  q.require_shape({q.size(0), q.size(1), k.size(3)});
-  require(q.size(1) > 0 && q.size(1) % k.size(2) == 0, "q has ", q.size(1),
-          " heads, not a multiple of the ", k.size(2),
-          " heads of k_cache. Check that q is [tokens, q_heads, qk_dim] and k_cache is "
-          "[pages, page_size, kv_heads, qk_dim]; transpose a head-major cache, which copies "
-          "nothing.");
-  require(q.size(1) <= kMaxHeads, "q has ", q.size(1), " heads, over the limit of ", kMaxHeads,
-          ".");
-  require(q.size(0) * q.size(1) <= plan::kMaxQueryHeads, "q has ", q.size(0), " tokens of ",
-          q.size(1), " heads, but tokens x heads is limited to ", plan::kMaxQueryHeads,
-          ". Split the batch.");
-  if (q.device().is_cpu()) {
-    require<TypeError>(q.dtype() == k.dtype() || q.dtype() == DType::float32, "q has dtype ",
-                       q.dtype(), ", but k_cache has ", k.dtype(),
-                       ". Convert q to the cache's dtype or to float32.");
-  } else {
-    require<TypeError>(q.dtype() == k.dtype() && q.dtype() != DType::float32, "q has dtype ",
-                       q.dtype(), " and k_cache has ", k.dtype(),
-                       ". On a GPU, convert both to bfloat16 or both to float16.");
-  }
-  return {.q_heads = static_cast<int32_t>(q.size(1)),
-          .kv_heads = static_cast<int32_t>(k.size(2)),
-          .qk_dim = static_cast<int32_t>(k.size(3)),
-          .v_dim = static_cast<int32_t>(caches.v.size(3)),
-          .pages = static_cast<int32_t>(k.size(0)),
-          .page_size = static_cast<int32_t>(k.size(1)),
-          .q_dtype = q.dtype(),
-          .kv_dtype = k.dtype()};
-}
 
 /// `source` gives the device. The output may take its place, since each of its rows is read before
 /// that row is written; it may not touch the `others`.
@@ -83,7 +20,9 @@ Result check_outputs(const Outputs& outputs, const Argument& source,
                      int64_t dim) {
   const auto check = [&](const Argument& output) {
     output.require_device(source.device(), source.name()).require_distinct_elements();
-    for (const Argument* other : others) output.require_apart_from(*other);
+    for (const Argument* other : others) {
+      if (other != nullptr) output.require_apart_from(*other);
+    }
     return output.tokens();
   };
   const Argument out("out", outputs.out, 3, "[tokens, heads, v_dim]");
@@ -107,9 +46,7 @@ int64_t check_bound(int64_t bound, const char* side) {
 
 }  // namespace
 
-Shape check_shape(const Inputs& inputs) {
-  return check_shape(queries(inputs.q), Caches(inputs.k_cache, inputs.v_cache));
-}
+Shape check_shape(const Inputs& inputs) { return Layer(inputs).shape; }
 
 plan::Settings check_options(const PlanOptions& options, const Shape& shape) {
   require(options.num_splits >= 0 && options.num_splits <= kMaxSplits, "num_splits is ",
@@ -128,21 +65,13 @@ plan::Settings check_options(const PlanOptions& options, const Shape& shape) {
 
 Problem check_run(const Inputs& inputs, const Outputs& outputs, const RunOptions& options,
                   const Shape& shape, Device device) {
-  const Argument q = queries(inputs.q);
-  const Caches caches(inputs.k_cache, inputs.v_cache);
-  const Shape given = check_shape(q, caches);
-  q.require_device(device, "the plan");
-  require<TypeError>(given.q_dtype == shape.q_dtype && given.kv_dtype == shape.kv_dtype,
-                     "q and k_cache have dtypes ", given.q_dtype, " and ", given.kv_dtype,
-                     ", but the plan is for ", shape.q_dtype, " and ", shape.kv_dtype,
-                     ". Make a plan for these arrays.");
-  require(given == shape, "q, k_cache and v_cache have shapes ", q.dims(), ", ", caches.k.dims(),
-          " and ", caches.v.dims(), ", but the plan is for ", shape.q_heads, "/", shape.kv_heads,
-          " heads of dims ", shape.qk_dim, "/", shape.v_dim, " in ", shape.pages, " pages of ",
-          shape.page_size, ". Make a plan for these arrays.");
-
-  const Result result =
-      check_outputs(outputs, q, {&caches.k, &caches.v}, q.size(0), shape.q_heads, shape.v_dim);
+  const Layer layer(inputs);
+  const auto& [q, caches, rope, given] = layer;
+  layer.require_plan_for(shape, device);
+  Problem problem = layer.problem(shape);
+  const Result result = problem.result = check_outputs(
+      outputs, q, {&caches.k, &caches.v, rope ? &rope->q : nullptr, rope ? &rope->k : nullptr},
+      q.size(0), shape.q_heads, shape.v_dim);
   require<TypeError>(result.dtype == q.dtype() || result.dtype == DType::float32, "out has dtype ",
                      result.dtype, ". Give it q's dtype, ", q.dtype(), ", or float32.");
 
@@ -150,14 +79,9 @@ Problem check_run(const Inputs& inputs, const Outputs& outputs, const RunOptions
   require(std::abs(scale) < 1e38, "scale is ", scale, ". Give a finite float32 value.");
   const bool is_unit = scale > 1e-30;
   const double unit = is_unit ? scale : 1;
-  return {.shape = shape,
-          .tokens = static_cast<int32_t>(q.size(0)),
-          .q = q.tokens(),
-          .k = caches.k.pages(),
-          .v = caches.v.pages(),
-          .result = result,
-          .prescale = is_unit ? 1 : static_cast<float>(scale),
-          .unit = {static_cast<float>(unit / std::log(2.0)), static_cast<float>(unit)}};
+  problem.prescale = is_unit ? 1 : static_cast<float>(scale);
+  problem.unit = {static_cast<float>(unit / std::log(2.0)), static_cast<float>(unit)};
+  return problem;
 }
 
 void check_workspace_is_apart(const Buffer& workspace, const Inputs& inputs,
@@ -175,6 +99,10 @@ void check_workspace_is_apart(const Buffer& workspace, const Inputs& inputs,
   check("q", inputs.q);
   check("k_cache", inputs.k_cache);
   check("v_cache", inputs.v_cache);
+  if (inputs.rope) {
+    check("q_rope", inputs.rope->q);
+    check("k_rope_cache", inputs.rope->k_cache);
+  }
   check("out", outputs.out);
   if (outputs.lse) check("lse", *outputs.lse);
 }
@@ -210,19 +138,23 @@ AppendProblem check_append(const View& k_view, const View& v_view, const Mutable
         .require_shape({k.size(0), cache.size(2), cache.size(3)});
     return AppendProblem::Side{from.tokens(), cache.pages(), static_cast<int32_t>(cache.size(3))};
   };
-  const AppendProblem problem{.k = side(k, caches.k),
-                              .v = side(v, caches.v),
-                              .from_dtype = k.dtype(),
-                              .to_dtype = caches.k.dtype(),
-                              .slots = slots.indices(),
-                              .tokens = k.size(0),
-                              .heads = k.size(1),
-                              .pages = caches.k.size(0),
-                              .page_size = caches.k.size(1)};
+  AppendProblem problem{.k = side(k, caches.k),
+                        .v = side(v, caches.v),
+                        .from_dtype = k.dtype(),
+                        .to_dtype = caches.k.dtype(),
+                        .slots = slots.indices(),
+                        .tokens = k.size(0),
+                        .heads = k.size(1),
+                        .pages = caches.k.size(0),
+                        .page_size = caches.k.size(1)};
   require<TypeError>(v.dtype() == k.dtype(), "v has dtype ", v.dtype(), ", but k has ", k.dtype(),
                      ". Give them one dtype.");
   slots.require_integers().require_device(k.device(), "k_cache").require_shape({k.size(0)});
-  caches.v.require_apart_from(caches.k);
+  if (caches.v.is_first_columns_of(caches.k) && v.is_first_columns_of(k)) {
+    problem.v.dim = 0;  // a latent, which is written with k
+  } else {
+    caches.v.require_apart_from(caches.k);
+  }
   for (const Argument* given : {&k, &v, &slots}) {
     caches.k.require_apart_from(*given);
     caches.v.require_apart_from(*given);

@@ -7,7 +7,11 @@
 namespace trunkline {
 
 constexpr int kDimMultiple = 8;
-constexpr int kMaxDim = 256;
+constexpr int kMaxQkDim = 576;
+constexpr int kMaxVDim = 512;
+// A GPU takes more than this only for a latent, with a rotary part of up to that.
+constexpr int kMaxSeparateDim = 256;
+constexpr int kMaxRopeDim = 64;
 
 /// What all layers and steps of a model have in common.
 struct Shape {
@@ -19,13 +23,17 @@ struct Shape {
   int32_t page_size = 0;
   DType q_dtype = DType::float32;
   DType kv_dtype = DType::float32;
+  bool latent = false;  ///< V is also the first `v_dim` of the `qk_dim` columns of the keys
+
+  /// The columns of the keys that V does not hold.
+  TL_INLINE int32_t k_dim() const { return latent ? qk_dim - v_dim : qk_dim; }
 
   /// Query heads per KV head.
   TL_INLINE int32_t group() const { return q_heads / kv_heads; }
 
   /// Of K and V, for one token and one KV head.
   TL_INLINE int32_t kv_bytes() const {
-    return (qk_dim + v_dim) * (kv_dtype == DType::float32 ? 4 : 2);
+    return (k_dim() + v_dim) * (kv_dtype == DType::float32 ? 4 : 2);
   }
 
   friend bool operator==(const Shape&, const Shape&) = default;
@@ -77,11 +85,12 @@ struct Result {
   TokenArray lse;  ///< its data is null when the caller does not want it
 };
 
-/// One layer's call.
+/// One layer's call. A score is q.k, over `shape.k_dim()` columns, plus qv.v for a latent.
 struct Problem {
   Shape shape;
   int32_t tokens = 0;  ///< of q and the result, padding included
   TokenArray q;
+  TokenArray qv;
   PagedArray k;
   PagedArray v;
   Result result;

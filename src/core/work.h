@@ -52,6 +52,7 @@ struct WorkItem {
   int64_t table;  ///< position p lies in page `pages[table + p / page_size]`
   Range tokens;   ///< never empty, though any row may see none of it
   Range heads;    ///< KV heads
+  /// Empty only for the spare member of a gang.
   Range rows;     ///< packed: r is query head r % group, of each KV head, of row r / group
   int32_t state;  ///< without chunks, which of its rows' states this item gives
   /// How many states after that one it must mark empty. Heads are cut at different places, but a

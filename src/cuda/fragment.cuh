@@ -12,13 +12,25 @@ namespace trunkline::cuda {
 
 constexpr int kWarpRows = 16;
 
+struct LaneRows {
+  RowTask upper;
+  RowTask lower;
+};
+
+/// Where a lane's two rows have got to, apart from their vectors.
+struct Progress {
+  Softmax softmax[2];  ///< the sum is this lane's part, until `store`
+  float decay[2] = {};
+};
+
 /// The running state of a lane's two rows. `o` is kDim columns wide.
 template <class T, int kDim>
 class Accumulator {
  public:
   float o[kDim / 2] = {};
+  Progress progress;
 
-  TL_DEVICE Accumulator(const RowTask& upper, const RowTask& lower) : rows_{upper, lower} {}
+  TL_DEVICE explicit Accumulator(const LaneRows& rows) : rows_{rows.upper, rows.lower} {}
 
   /// Turns Q K^T, for the tokens from `first_position`, into weights in place.
   /// `o` must then shrink, by `rescale`, before it takes those weights' values.
@@ -32,15 +44,15 @@ class Accumulator {
 
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      Softmax& softmax = softmax_[row];
+      Softmax& softmax = progress.softmax[row];
       float max = softmax.max;
 #pragma unroll
       for (int i = 2 * row; i < kCount; i += 4) max = fmaxf(max, fmaxf(s[i], s[i + 1]));
       max = fmaxf(max, ptx::shuffle_xor(max, 1));
       max = fmaxf(max, ptx::shuffle_xor(max, 2));
       const float reference = reference_score(max);
-      decay_[row] = ptx::exp2((softmax.max - reference) * unit);
-      softmax = {max, softmax.sum * decay_[row]};
+      progress.decay[row] = ptx::exp2((softmax.max - reference) * unit);
+      softmax = {max, softmax.sum * progress.decay[row]};
 #pragma unroll
       for (int i = 2 * row; i < kCount; i += 4) {
         s[i] = ptx::exp2((s[i] - reference) * unit);
@@ -57,7 +69,12 @@ class Accumulator {
 
   TL_DEVICE void rescale() {
 #pragma unroll
-    for (int i = 0; i < kDim / 2; ++i) o[i] *= decay_[i / 2 % 2];
+    for (int i = 0; i < kDim / 2; ++i) o[i] *= progress.decay[i / 2 % 2];
+  }
+
+  /// Far into a range the maxima seldom rise, so for a wide `o` it pays to ask.
+  TL_DEVICE void rescale_if_needed() {
+    if (ptx::ballot(progress.decay[0] != 1 || progress.decay[1] != 1) != 0) rescale();
   }
 
   /// An accumulator's registers, rounded in pairs, are the next product's A operand.
@@ -68,8 +85,25 @@ class Accumulator {
   }
 
   TL_DEVICE void store(const Job& job) {
-    store_row<0>(job);
-    store_row<1>(job);
+    store(job, 0, [] {});
+  }
+
+  /// For warps that divide the columns of the same rows: `o` begins at column `first`, and the warp
+  /// with column 0 stores the softmax. `meet` waits for the others, which may still read the old
+  /// one.
+  template <class Meet>
+  TL_DEVICE void store(const Job& job, int first, Meet meet) {
+    for (Softmax& softmax : progress.softmax) {
+      softmax.sum += ptx::shuffle_xor(softmax.sum, 1);
+      softmax.sum += ptx::shuffle_xor(softmax.sum, 2);
+    }
+    if (ptx::ballot(rows_[0].destination.folds() || rows_[1].destination.folds()) != 0) {
+      fold<0>(job, first);
+      fold<1>(job, first);
+      meet();
+    }
+    store_row<0>(job, first);
+    store_row<1>(job, first);
   }
 
  private:
@@ -88,20 +122,18 @@ class Accumulator {
   }
 
   template <int kRow>
-  TL_DEVICE void store_row(const Job& job) {
-    Softmax softmax = softmax_[kRow];
-    softmax.sum += ptx::shuffle_xor(softmax.sum, 1);
-    softmax.sum += ptx::shuffle_xor(softmax.sum, 2);
+  TL_DEVICE void store_row(const Job& job, int first) {
+    const Softmax softmax = progress.softmax[kRow];
     const Destination to = rows_[kRow].destination;
-    if (ptx::ballot(to.folds()) != 0) fold<kRow>(job, to, softmax);
     if (to.is_none()) return;
 
     const Shape& shape = job.problem.shape;
     const Result& result = job.problem.result;
-    const bool leads_quad = first_column() == 0;
+    const int dim = shape.v_dim - first;
+    const bool leads_quad = first + first_column() == 0;
     if (to.is_state()) {
       if (leads_quad) job.workspace.store(to.state(), to.spare_states(), softmax);
-      write<kRow, true>(job.workspace.vector(shape, to.state()), shape.v_dim);
+      write<kRow, true>(job.workspace.vector(shape, to.state()) + first, dim);
       return;
     }
     if (leads_quad && result.lse.data != nullptr) {
@@ -116,18 +148,20 @@ class Accumulator {
     }
     const auto write_output = [&](auto* out) {
       using Pair = Packet<std::remove_pointer_t<decltype(out)>, 2>;
-      Pair::fits(out) ? write<kRow, true>(out, shape.v_dim) : write<kRow, false>(out, shape.v_dim);
+      Pair::fits(out) ? write<kRow, true>(out, dim) : write<kRow, false>(out, dim);
     };
     if (result.dtype == DType::float32) {
-      write_output(result.out.at<float>(to.token(), to.q_head()));
+      write_output(result.out.at<float>(to.token(), to.q_head()) + first);
     } else {
-      write_output(result.out.at<T>(to.token(), to.q_head()));
+      write_output(result.out.at<T>(to.token(), to.q_head()) + first);
     }
   }
 
-  /// Merges the row's stored state into this one. Each lane reads back only what it wrote itself.
+  /// Merges the row's stored state into this one.
   template <int kRow>
-  TL_DEVICE void fold(const Job& job, Destination to, Softmax& softmax) {
+  TL_DEVICE void fold(const Job& job, int first) {
+    const Destination to = rows_[kRow].destination;
+    Softmax& softmax = progress.softmax[kRow];
     Softmax total;
     if (to.folds() && first_column() == 0) total = job.workspace.softmaxes[to.state()];
     const int leader = lane_index() / 4 * 4;
@@ -136,10 +170,11 @@ class Accumulator {
 
     const Blend blend = softmax.empty() ? Blend{} : total.add(softmax, job.problem.unit);
     softmax = total;
-    const float* stored = job.workspace.vector(job.problem.shape, to.state()) + first_column();
+    const float* stored =
+        job.workspace.vector(job.problem.shape, to.state()) + first + first_column();
 #pragma unroll
     for (int column = 0; column < kDim; column += 8) {
-      if (column >= job.problem.shape.v_dim) break;
+      if (first + column >= job.problem.shape.v_dim) break;
       const auto pair = *reinterpret_cast<const Packet<float, 2>*>(stored + column);
       const int i = column / 2 + 2 * kRow;
       o[i] = blend(pair[0], o[i]);
@@ -166,8 +201,6 @@ class Accumulator {
   }
 
   RowTask rows_[2];
-  Softmax softmax_[2];  // the sum is this lane's part, until `store`
-  float decay_[2] = {};
 };
 
 }  // namespace trunkline::cuda

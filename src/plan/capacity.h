@@ -19,13 +19,13 @@ struct Extent {
 /// device, so that a caller can size a workspace anywhere. It ignores `settings.model`.
 inline int64_t state_budget(const Extent& extent, const Settings& settings) {
   constexpr int64_t kWorkers = 160;
-  constexpr int64_t kTileRows = 128;
+  const int64_t tile_rows = settings.shape.latent ? 64 : 128;
   // A batch larger than these has so many rows on each range that deep sharing adds little.
   constexpr int64_t kMaxRequests = 4096;
   constexpr int64_t kMaxTokens = 8192;
   constexpr int64_t kMaxTokensPerRequest = 32;
   // With more vectors than this over all chunks, a range has enough rows to go uncut.
-  constexpr int64_t kMaxChunkVectors = 1 << 20;
+  const int64_t max_chunk_vectors = settings.shape.latent ? 1 << 19 : 1 << 20;
 
   const Shape& shape = settings.shape;
   const int64_t tokens = extent.query_tokens;
@@ -37,7 +37,7 @@ inline int64_t state_budget(const Extent& extent, const Settings& settings) {
 
   // Each worker's share may begin and end inside a range, with a tile of rows.
   const int64_t cuts_per_row = 2 * kWorkers / shape.kv_heads + 16;
-  const int64_t rows_at_cuts = ceil_div(3 * kWorkers * kTileRows, shape.q_heads);
+  const int64_t rows_at_cuts = ceil_div(3 * kWorkers * tile_rows, shape.q_heads);
   int64_t states = lesser(tokens * cuts_per_row, rows_at_cuts);
   states += 2 * lesser(lesser(tokens, kMaxTokens), requests * kMaxTokensPerRequest);
   if (settings.share) states += 6 * requests;
@@ -48,7 +48,7 @@ inline int64_t state_budget(const Extent& extent, const Settings& settings) {
   }
   if (settings.batch_invariant) {
     const int64_t cut_rows = lesser(tokens, greater(requests, rows_at_cuts / 2));
-    states += tokens + lesser(cut_rows * count_chunks(mean_row), kMaxChunkVectors / shape.q_heads);
+    states += tokens + lesser(cut_rows * count_chunks(mean_row), max_chunk_vectors / shape.q_heads);
   }
   return states;
 }

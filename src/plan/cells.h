@@ -126,7 +126,7 @@ TL_PORTABLE Cells make_cells(Executor& exec, const Forest& forest, const Spans& 
     span.slices = Slices(span, spans.share_cost, settings.forced_splits).count();
     return int64_t{span.slices} * span.columns(shape);
   });
-  if (first[spans.count] > settings.limits.cells) return {};
+  if (first[spans.count] * spans.gang > settings.limits.cells) return {};
 
   Cell* cells = exec.template allocate<Cell>(first[spans.count]);
   exec.expand(first, spans.count, [&](int32_t place, int32_t i) {

@@ -52,7 +52,7 @@ TL_PORTABLE Planned arrange(Executor& exec, const Requests& requests, const Sett
       shares = planned.choices.shared > 0;
       if (!shares) continue;
     }
-    const Spans spans = make_spans(exec, planned.forest, settings);
+    const Spans spans = make_spans(exec, planned.forest, settings, thrift);
     planned.work = schedule(exec, requests, planned.forest, spans, settings, thrift);
     if (planned.work.tally != nullptr) return planned;
     ++planned.thrift_step;

@@ -66,6 +66,17 @@ struct Pieces {
     return {static_cast<int32_t>(item[first_of_cell[cell]]),
             static_cast<int32_t>(item[first_of_cell[cell + 1]])};
   }
+
+  TL_INLINE int32_t first_item_of(int32_t share) const {
+    const auto is_reached = [&](int32_t i) { return each[i].share >= share; };
+    return static_cast<int32_t>(item[first_where({0, count}, is_reached)]);
+  }
+
+  /// Where a member's copies of a share's items begin. The members' runs follow each other.
+  TL_INLINE int32_t first_copy(int32_t share, int32_t lane, int32_t gang) const {
+    const int32_t first = first_item_of(share);
+    return first * gang + (lane == 0 ? 0 : lane * (first_item_of(share + 1) - first));
+  }
 };
 
 template <class Executor>
@@ -99,8 +110,10 @@ template <class Executor>
 TL_PORTABLE const WorkItem* list_items(Executor& exec, const Requests& requests,
                                        const Forest& forest, const Spans& spans, const Cells& cells,
                                        const Pieces& pieces) {
-  WorkItem* items = exec.keep(&Kept::items, pieces.item[pieces.count]);
-  exec.for_each(pieces.count, [&](int32_t i) {
+  WorkItem* items = exec.keep(&Kept::items, pieces.item[pieces.count] * spans.gang);
+  exec.for_each(pieces.count * spans.gang, [&](int32_t copy) {
+    const int32_t i = copy / spans.gang;
+    const int32_t lane = copy % spans.gang;
     const Piece& piece = pieces.each[i];
     if (piece.tokens.empty()) return;
     const Cell& cell = cells.each[piece.cell];
@@ -108,27 +121,31 @@ TL_PORTABLE const WorkItem* list_items(Executor& exec, const Requests& requests,
     const Range siblings = pieces.items_of(piece.cell);
     const auto index = static_cast<int32_t>(pieces.item[i]);
     const bool has_spares = index + 1 == siblings.end && span.chunking == Chunking::none;
-    items[index] = {
+    const int32_t first_row = cell.rows.begin + lane * span.lane_rows;
+    const Range rows = cell.rows.intersect({first_row, first_row + span.lane_rows});
+    const int32_t shift = spans.gang == 1 ? 0
+                                          : pieces.first_copy(piece.share, lane, spans.gang) -
+                                                pieces.first_item_of(piece.share);
+    items[index + shift] = {
         .table = requests.at_rank(forest.nodes[span.node].ranks.begin).table,
-        .tokens = piece.tokens,
+        .tokens = rows.empty() ? Range{piece.tokens.begin, piece.tokens.begin + 1} : piece.tokens,
         .heads = cell.heads,
-        .rows = cell.rows,
+        .rows = rows,
         .state = span.first_state + cell.slice * span.states_per_slice + index - siblings.begin,
         .spare_states = has_spares ? span.states_per_slice - siblings.size() : 0,
         .narrow = span.narrow,
-        .is_reread = span.rows != cell.rows,
+        .is_reread = span.rows != rows,
         .chunking = span.chunking};
   });
   return items;
 }
 
 template <class Executor>
-TL_PORTABLE const int32_t* list_shares(Executor& exec, const Pieces& pieces, int32_t shares) {
+TL_PORTABLE const int32_t* list_shares(Executor& exec, const Pieces& pieces, int32_t shares,
+                                       int32_t gang) {
   int32_t* begins = exec.keep(&Kept::share_begin, shares + 1);
-  exec.for_each(shares + 1, [&](int32_t share) {
-    const auto is_reached = [&](int32_t i) { return pieces.each[i].share >= share; };
-    begins[share] = static_cast<int32_t>(pieces.item[first_where({0, pieces.count}, is_reached)]);
-  });
+  exec.for_each(shares + 1,
+                [&](int32_t i) { begins[i] = pieces.first_copy(i / gang, i % gang, gang); });
   return begins;
 }
 
@@ -147,16 +164,16 @@ TL_PORTABLE Work schedule(Executor& exec, const Requests& requests, const Forest
   });
 
   Tally tally{.is_valid = requests.is_valid,
-              .items = static_cast<int32_t>(pieces.item[pieces.count]),
-              .shares = spans.shares};
+              .items = static_cast<int32_t>(pieces.item[pieces.count]) * spans.gang,
+              .shares = spans.shares * spans.gang};
   number_states(exec, forest, spans, settings, rows, tally);
   if (tally.states > settings.limits.states) return {};
 
   const Work work{.tally = exec.keep(&Kept::tally, 1),
                   .rows = rows,
                   .items = detail::list_items(exec, requests, forest, spans, cells, pieces),
-                  .share_begin = detail::list_shares(exec, pieces,
-                                                     greater(spans.shares, settings.model.workers)),
+                  .share_begin = detail::list_shares(
+                      exec, pieces, greater(tally.shares, settings.model.workers), spans.gang),
                   .pages = requests.pages};
   exec.once([&] { *work.tally = tally; });
   return work;

@@ -2,6 +2,10 @@
 //
 // A span is the range that one node reads, for all its rows and heads. It is a grid of columns,
 // head blocks by row tiles, each of which one of the back end's loops can take.
+//
+// Where nearly all spans have several row tiles, as with many heads on one latent, workers form
+// gangs. A gang is scheduled as one worker with a taller tile, and its members take a lane of the
+// rows each. They read the same tokens at the same time, so memory is read once for all of them.
 #pragma once
 
 #include "plan/forest.h"
@@ -21,6 +25,7 @@ struct Span {
   bool narrow = false;
   int32_t tile_tokens = 0;
   int32_t tile_rows = 0;
+  int32_t lane_rows = 0;  ///< of a tile, for each member of a gang
   int32_t block_heads = 0;
   Cost fixed_cost = 0;   ///< of any item of it
   Cost column_cost = 0;  ///< of a whole column as one item
@@ -54,7 +59,8 @@ struct Spans {
   Span* each = nullptr;
   int32_t count = 0;
   const int64_t* first_of_node = nullptr;  ///< [nodes + 1]
-  int32_t shares = 1;
+  int32_t gang = 1;
+  int32_t shares = 1;   ///< of gangs
   Cost share_cost = 1;  ///< on average
   bool tapers = false;  ///< there are more shares than workers
 
@@ -64,21 +70,23 @@ struct Spans {
 namespace detail {
 
 /// Tiles and blocks are made even, so that no column is a sliver.
-TL_INLINE void lay_out(Span& span, bool narrow, const Shape& shape, const CostModel& model) {
+TL_INLINE void lay_out(Span& span, bool narrow, int32_t gang, const Shape& shape,
+                       const CostModel& model) {
   const Loop& loop = narrow ? model.narrow : model.wide;
   const int32_t rows = span.rows.size();
+  const int32_t lanes = round_up(ceil_div(rows, loop.max_rows), gang);
   span.narrow = narrow;
   span.tile_tokens = loop.tile_tokens;
-  span.tile_rows =
-      lesser(rows, round_up(ceil_div(rows, ceil_div(rows, loop.max_rows)), loop.row_multiple));
+  span.lane_rows = lesser(rows, round_up(ceil_div(rows, lanes), loop.row_multiple));
+  span.tile_rows = lesser(rows, span.lane_rows * gang);
   span.block_heads = ceil_div(shape.kv_heads, ceil_div(shape.kv_heads, loop.max_heads));
-  span.fixed_cost = to_cost(model.start_ns(shape, span.tile_rows, span.block_heads));
+  span.fixed_cost = to_cost(model.start_ns(shape, span.lane_rows, span.block_heads));
 }
 
 TL_INLINE double column_compute_ns(const Span& span, const Shape& shape, const CostModel& model) {
   const double tokens = 1.0 * count_tiles(span.tokens, span.tile_tokens) * span.tile_tokens;
   return tokens * span.block_heads *
-         CostModel::compute_ns(span.narrow ? model.narrow : model.wide, shape, span.tile_rows);
+         CostModel::compute_ns(span.narrow ? model.narrow : model.wide, shape, span.lane_rows);
 }
 
 /// Row tiles run side by side and meet in the cache, so they split the bytes.
@@ -91,9 +99,10 @@ TL_INLINE double column_bytes(const Span& span, const Shape& shape) {
 template <class Executor>
 TL_PORTABLE double streaming_bytes_per_ns(Executor& exec, const Spans& spans, const Shape& shape,
                                           const CostModel& model) {
+  const double crowded = lesser(model.crowded_bytes_per_ns * spans.gang, model.alone_bytes_per_ns);
   const auto total = [&](auto part) {
     return static_cast<double>(exec.sum(spans.count, [&](int32_t i) {
-      const double memory_ns = column_bytes(spans[i], shape) / model.crowded_bytes_per_ns;
+      const double memory_ns = column_bytes(spans[i], shape) / crowded;
       const double compute_ns = column_compute_ns(spans[i], shape, model);
       return to_cost(part(memory_ns, compute_ns) * spans[i].columns(shape));
     }));
@@ -103,8 +112,27 @@ TL_PORTABLE double streaming_bytes_per_ns(Executor& exec, const Spans& spans, co
   const double idle =
       total([](double memory, double compute) { return memory > compute ? 0 : compute - memory; });
   if (idle >= streaming) return model.alone_bytes_per_ns;
-  return lesser(model.crowded_bytes_per_ns * streaming / (streaming - idle),
-                model.alone_bytes_per_ns);
+  return lesser(crowded * streaming / (streaming - idle), model.alone_bytes_per_ns);
+}
+
+/// The largest gang that wastes under a 32nd of the work.
+template <class Executor>
+TL_PORTABLE int32_t choose_gang(Executor& exec, const Spans& spans, const Forest& forest,
+                                const Shape& shape, const CostModel& model) {
+  int32_t gang = 2;
+  for (; gang <= model.max_gang && model.workers % gang * 32 <= model.workers; gang *= 2) {
+    const int64_t excess = exec.sum(spans.count, [&](int32_t i) {
+      const Span& span = spans[i];
+      const int64_t tokens = span.tokens.size();
+      const int64_t tiles = ceil_div(span.rows.size(), model.wide.max_rows);
+      // In a causal prefill, each lane also reads what only the last one sees.
+      const int32_t queries = lesser(span.rows.size(), gang * model.wide.max_rows) / shape.group();
+      const int64_t unseen = forest.nodes[span.node].children == 0 ? queries - 1 : 0;
+      return 32 * ((round_up(tiles, gang) - tiles) * tokens + tiles * unseen) - tiles * tokens;
+    });
+    if (excess >= 0) break;
+  }
+  return gang / 2;
 }
 
 /// Prices the spans as they are laid out, and decides how many shares they are worth.
@@ -121,7 +149,8 @@ TL_PORTABLE void price(Executor& exec, Spans& spans, const Settings& settings) {
     span.column_cost = span.fixed_cost * starts + to_cost(loop_ns);
     return span.column_cost * span.columns(shape);
   });
-  int64_t shares = clamped<int64_t>(total / to_cost(model.min_share_ns), 1, model.max_shares());
+  int64_t shares =
+      clamped<int64_t>(total / to_cost(model.min_share_ns), 1, model.max_shares() / spans.gang);
   if (shares > model.workers) shares -= shares % model.workers;
   spans.shares = static_cast<int32_t>(shares);
   spans.tapers = shares > model.workers;
@@ -146,7 +175,8 @@ TL_PORTABLE void add_cost_of_cuts(Executor& exec, Spans& spans, const Shape& sha
 }  // namespace detail
 
 template <class Executor>
-TL_PORTABLE Spans make_spans(Executor& exec, const Forest& forest, const Settings& settings) {
+TL_PORTABLE Spans make_spans(Executor& exec, const Forest& forest, const Settings& settings,
+                             const Thrift& thrift) {
   const Shape& shape = settings.shape;
   const CostModel& model = settings.model;
   const auto reads = [&](int32_t node, int side) {
@@ -163,25 +193,25 @@ TL_PORTABLE Spans make_spans(Executor& exec, const Forest& forest, const Setting
     for (int side = 0; side < 2; ++side) {
       if (!reads(node, side)) continue;
       const Range rows = forest.rows(forest.nodes[node]);
-      Span& span = spans[next++];
-      span = {.node = node,
-              .tokens = forest.own_tokens(forest.nodes[node], side),
-              .rows = {rows.begin * shape.group(), rows.end * shape.group()}};
-      // The two loops round differently, and which one a row meets would depend on its batch.
-      const bool narrow = !settings.batch_invariant && span.rows.size() <= model.narrow.max_rows;
-      detail::lay_out(span, narrow, shape, model);
+      spans[next++] = {.node = node,
+                       .tokens = forest.own_tokens(forest.nodes[node], side),
+                       .rows = {rows.begin * shape.group(), rows.end * shape.group()}};
     }
   });
+  if (thrift.may_gang) spans.gang = detail::choose_gang(exec, spans, forest, shape, model);
 
   const auto is_cut_too_often = [&](int32_t i) {
     return spans[i].narrow && spans[i].column_cost / spans.share_cost > model.max_narrow_cuts;
   };
   for (bool is_first = true;; is_first = false) {
+    exec.for_each(spans.count, [&](int32_t i) {
+      // The two loops round differently, and which one a row meets would depend on its batch.
+      const bool fits = !settings.batch_invariant && spans[i].rows.size() <= model.narrow.max_rows;
+      detail::lay_out(spans[i], fits && (is_first || !is_cut_too_often(i)), spans.gang, shape,
+                      model);
+    });
     detail::price(exec, spans, settings);
     if (!is_first || !exec.any(spans.count, is_cut_too_often)) break;
-    exec.for_each(spans.count, [&](int32_t i) {
-      if (is_cut_too_often(i)) detail::lay_out(spans[i], false, shape, model);
-    });
   }
   if (!settings.batch_invariant) detail::add_cost_of_cuts(exec, spans, shape);
   return spans;

@@ -75,6 +75,13 @@ Case random_case(unsigned seed) {
     spec.plan.capacity = Capacity{spec.padded_to.requests + 2, spec.padded_to.query_tokens};
   }
 
+  if (dice.one_in(5)) {
+    spec.heads = dice.among<Heads>({{1, 1}, {5, 1}, {16, 1}, {24, 1}, {8, 2}});
+    spec.dims.v = dice.among({512, 512, 256, 8 * dice.between(33, 64)});
+    spec.dims.qk = spec.dims.v + dice.among({64, 64, 32, spec.dims.v > 256 ? 0 : 8});
+    spec.dims.latent = true;
+  }
+
   // An invariant plan shares only whole chunks, which a window may leave none of.
   const bool sees_trunk = spec.plan.window.left < 0 || spec.plan.window.left >= kTrunkTokens;
   spec.must_find = spec.plan.batch_invariant ? spec.plan.window.left < 0 : sees_trunk;

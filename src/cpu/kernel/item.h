@@ -37,6 +37,22 @@ TL_INLINE void write_result(const Result& result, int64_t token, int64_t head, i
   if (result.lse.data != nullptr) *result.lse.at<float>(token, head) = lse();
 }
 
+/// Calls `visit(is_of_values, dim, first_band)` on each part of a score: qv.v for a latent, and
+/// q.k. In q's operands they lie one after the other, each in whole bands.
+template <class Visit>
+TL_INLINE void for_each_segment(const Shape& shape, Visit visit) {
+  int first_band = 0;
+  TL_NO_UNROLL for (int segment = shape.latent ? 0 : 1; segment < 2; ++segment) {
+    const int dim = segment == 0 ? shape.v_dim : shape.k_dim();
+    visit(segment == 0, dim, first_band);
+    first_band += count_bands(dim);
+  }
+}
+
+TL_INLINE int count_key_bands(const Shape& shape) {
+  return count_bands(shape.k_dim()) + (shape.latent ? count_bands(shape.v_dim) : 0);
+}
+
 /// Walks a run of items, up to kTokens tokens at a time.
 template <class T, int kTokens>
 class KvTile {
@@ -59,6 +75,17 @@ class KvTile {
   bool exists() const { return item_ < end_; }
   bool belongs_to(const WorkItem* item) const { return item_ == item; }
   int heads() const { return item_->heads.size(); }
+
+  /// Lists the memory of some of its tokens, counted from the first, under its first `heads` heads.
+  template <class List>
+  void list_rows(List& list, Range some, int heads) const {
+    const Problem& problem = job_.problem;
+    const Shape& shape = problem.shape;
+    const int first = tokens.begin - origin + some.begin;
+    const bool is_one_row = shape.latent && (shape.k_dim() == 0 || k[0] == v[0] + shape.v_dim);
+    if (!is_one_row) list.add(k + first, some.size(), problem.k, heads, shape.k_dim());
+    list.add(v + first, some.size(), problem.v, heads, is_one_row ? shape.qk_dim : shape.v_dim);
+  }
 
   void advance(int tiles = 1) {
     for (int i = 0; i < tiles && exists(); ++i) {
@@ -151,25 +178,11 @@ class ItemRows {
 
   /// Writes a row of q as operands, `stride` vectors from one band to the next.
   void load_query(const QueryRow& row, int head, Floats* to, int stride) const {
-    using T = typename Math::Element;
     const Problem& problem = job_.problem;
-    const int dim = problem.shape.qk_dim;
-    if (row.token == nullptr) {
-      for (int band = 0; band < count_bands(dim); ++band) {
-        for (int i = 0; i < kKeyVectors<Math>; ++i) to[band * stride + i] = Floats{};
-      }
-    } else if (problem.shape.q_dtype == problem.shape.kv_dtype) {
-      const T* q = problem.q.at<const T>(row.token->token, q_head(row, head));
-      for_each_band(dim, [&](int band, auto dims) {
-        Math::load_key(q + band * kBandDims, dims, to + band * stride);
-      });
-    } else if constexpr (Math::kPack == 1) {
-      const auto* q = problem.q.at<const float>(row.token->token, q_head(row, head));
-      for_each_band(dim, [&](int band, auto dims) {
-        Widened<float>::load_key(q + band * kBandDims, dims, to + band * stride);
-        LaneOrder<Math>::apply(to + band * stride);
-      });
-    }
+    for_each_segment(problem.shape, [&](bool is_of_values, int dim, int first_band) {
+      load_segment(row, head, is_of_values ? problem.qv : problem.q, dim, to + first_band * stride,
+                   stride);
+    });
   }
 
   /// Stores a row's state for `part` of the item, or its output if it has no other state. `o` is
@@ -178,7 +191,7 @@ class ItemRows {
               int stride) const {
     if (item_.chunking != Chunking::none && row.visible.intersect(part).empty()) return;
     const Shape& shape = job_.problem.shape;
-    Floats vector[kMaxDim / kLanes];
+    Floats vector[kMaxVDim / kLanes];
     for (int band = 0; band < count_bands(shape.v_dim); ++band) {
       vector[2 * band] = o[band * stride];
       vector[2 * band + 1] = o[band * stride + 1];
@@ -203,6 +216,28 @@ class ItemRows {
   }
 
  private:
+  void load_segment(const QueryRow& row, int head, const TokenArray& from, int dim, Floats* to,
+                    int stride) const {
+    using T = typename Math::Element;
+    const Shape& shape = job_.problem.shape;
+    if (row.token == nullptr) {
+      for (int band = 0; band < count_bands(dim); ++band) {
+        for (int i = 0; i < kKeyVectors<Math>; ++i) to[band * stride + i] = Floats{};
+      }
+    } else if (shape.q_dtype == shape.kv_dtype) {
+      const T* q = from.at<const T>(row.token->token, q_head(row, head));
+      for_each_band(dim, [&](int band, auto dims) {
+        Math::load_key(q + band * kBandDims, dims, to + band * stride);
+      });
+    } else if constexpr (Math::kPack == 1) {
+      const auto* q = from.at<const float>(row.token->token, q_head(row, head));
+      for_each_band(dim, [&](int band, auto dims) {
+        Widened<float>::load_key(q + band * kBandDims, dims, to + band * stride);
+        LaneOrder<Math>::apply(to + band * stride);
+      });
+    }
+  }
+
   int q_head(const QueryRow& row, int head) const { return row.first_q_head + head * group_; }
 
   const Job& job_;

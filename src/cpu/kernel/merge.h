@@ -10,9 +10,9 @@ TL_INLINE void merge(const States& states, const Result& result, int64_t token, 
                      int dim) {
   // Much of what follows in memory was written by another core, and is slow to come.
   constexpr uintptr_t kPrefetchDistance = 4096;
-  for (int first = 0; first < dim; first += kMaxDim) {
-    const int dims = lesser(dim - first, kMaxDim);
-    alignas(Floats) float vector[kMaxDim];
+  for (int first = 0; first < dim; first += kMaxVDim) {
+    const int dims = lesser(dim - first, kMaxVDim);
+    alignas(Floats) float vector[kMaxVDim];
     for (int i = 0; i < dims; i += kLanes) store(vector + i, Floats{});
     Softmax total = states.start();
     for (int64_t i = 0; i < states.count(); ++i) {

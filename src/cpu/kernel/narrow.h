@@ -20,7 +20,7 @@ class NarrowLoop {
  public:
   NarrowLoop(const Problem& problem, Scratch& scratch)
       : problem_(problem),
-        key_bands_(count_bands(problem.shape.qk_dim)),
+        key_bands_(count_key_bands(problem.shape)),
         value_bands_(count_bands(problem.shape.v_dim)) {
     const int units = lesser(problem.shape.kv_heads, kNarrowHeads) * kMaxBlocks;
     units_ = scratch.take<Unit>(units);
@@ -47,13 +47,12 @@ class NarrowLoop {
     scout.advance(lesser(kLeadBytes / tile_bytes, kMaxLeadTiles));
 
     for (Tile tile(job, item, item + 1); tile.exists(); tile.advance()) {
-      score(tile, fetching(scout, scout.v, problem_.v, problem_.shape.v_dim, key_bands_));
+      score(tile, fetching(scout, Phase::scores));
       const int32_t position = tile.tokens.begin;
       if (!unmasked.covers({position, position + kNarrowTokens})) apply_mask(position);
       absorb();
       scout.advance();
-      const Prefetcher keys =
-          fetching(scout, scout.k, problem_.k, problem_.shape.qk_dim, value_bands_);
+      const Prefetcher keys = fetching(scout, Phase::values);
       // NOLINTNEXTLINE(bugprone-branch-clone): alike only where a short sweep is a whole tile
       short_sweeps ? accumulate<kShortSweep>(tile, keys) : accumulate<kNarrowTokens>(tile, keys);
     }
@@ -99,11 +98,22 @@ class NarrowLoop {
     std::memset(o_, 0, heads_ * blocks_ * value_bands_ * kOutputBand * sizeof(Floats));
   }
 
-  /// Spreads one side of `scout` over a sweep that reads `bands` bands of each row.
-  Prefetcher fetching(const Tile& scout, const T* const* tokens, const PagedArray& cache, int dim,
-                      int bands) {
+  enum class Phase : std::uint8_t { scores, values };
+
+  /// Spreads half of `scout` over a phase: its V or its K, or for a latent half of its tokens.
+  Prefetcher fetching(const Tile& scout, Phase phase) {
+    const bool is_scores = phase == Phase::scores;
     ahead_.clear();
-    if (scout.exists()) ahead_.add(tokens, scout.tokens.size(), cache, scout.heads(), dim);
+    if (scout.exists() && problem_.shape.latent) {
+      const int half = scout.tokens.size() / 2;
+      scout.list_rows(ahead_, is_scores ? Range{half, scout.tokens.size()} : Range{0, half},
+                      scout.heads());
+    } else if (scout.exists()) {
+      ahead_.add(is_scores ? scout.v : scout.k, scout.tokens.size(),
+                 is_scores ? problem_.v : problem_.k, scout.heads(),
+                 is_scores ? problem_.shape.v_dim : problem_.shape.qk_dim);
+    }
+    const int bands = is_scores ? key_bands_ : value_bands_;
     return ahead_.spread_over(heads_ * blocks_ * kNarrowTokens * bands * kBandBytes / kCacheLine);
   }
 
@@ -121,34 +131,37 @@ class NarrowLoop {
     constexpr int kVectors = lesser(kAccumulators / kLanes, kScoreVectors);
     Prefetcher prefetcher = ahead;
     for (int first = 0; first < kScoreVectors; first += kVectors) {
-      const T* const* keys = tile.k + first * kTokens;
       const Floats* q = q_;
       Unit* unit = units_;
       for (int head = 0; head < heads_; ++head) {
         for (int block = 0; block < blocks_; ++block, ++unit, q += key_bands_ * kQueryBand) {
-          dot_rows<kVectors>(unit->scores + first, q, keys, head * problem_.k.head_stride,
-                             prefetcher);
+          dot_rows<kVectors>(unit->scores + first, q, tile, first * kTokens, head, prefetcher);
         }
       }
     }
   }
 
   template <int kVectors>
-  TL_INLINE void dot_rows(Floats* scores, const Floats* q, const T* const* keys, int64_t offset,
-                          Prefetcher& prefetcher) const {
+  TL_INLINE void dot_rows(Floats* scores, const Floats* q, const Tile& tile, int first_token,
+                          int head, Prefetcher& prefetcher) const {
     Floats sums[kVectors][kLanes];
     TL_UNROLL for (int i = 0; i < kVectors * kLanes; ++i) sums[i / kLanes][i % kLanes] = Floats{};
-    for_each_band(problem_.shape.qk_dim, [&](int64_t band, auto dims) TL_LAMBDA {
-      TL_UNROLL for (int token = 0; token < kVectors * kTokens; ++token) {
-        Floats k[kKeyVectors<Math>];
-        fetch_for<1>(token, prefetcher);
-        Math::load_key(keys[token] + (offset + band * kBandDims), dims, k);
-        TL_UNROLL for (int i = 0; i < kQueryBand; ++i) {
-          const int row = i / kKeyVectors<Math>;
-          Floats& sum = sums[token / kTokens][row * kTokens + token % kTokens];
-          sum = Math::dot(sum, q[band * kQueryBand + i], k[i % kKeyVectors<Math>]);
+    for_each_segment(problem_.shape, [&](bool is_of_values, int dim, int first_band) TL_LAMBDA {
+      const T* const* keys = (is_of_values ? tile.v : tile.k) + first_token;
+      const int64_t offset = head * (is_of_values ? problem_.v : problem_.k).head_stride;
+      const Floats* part = q + first_band * kQueryBand;
+      for_each_band(dim, [&](int64_t band, auto dims) TL_LAMBDA {
+        TL_UNROLL for (int token = 0; token < kVectors * kTokens; ++token) {
+          Floats k[kKeyVectors<Math>];
+          fetch_for<1>(token, prefetcher);
+          Math::load_key(keys[token] + (offset + band * kBandDims), dims, k);
+          TL_UNROLL for (int i = 0; i < kQueryBand; ++i) {
+            const int row = i / kKeyVectors<Math>;
+            Floats& sum = sums[token / kTokens][row * kTokens + token % kTokens];
+            sum = Math::dot(sum, part[band * kQueryBand + i], k[i % kKeyVectors<Math>]);
+          }
         }
-      }
+      });
     });
     TL_UNROLL for (int i = 0; i < kVectors; ++i) scores[i] = sum_each(sums[i]);
   }

@@ -18,7 +18,7 @@ class WideLoop {
  public:
   WideLoop(const Problem& problem, Scratch& scratch)
       : problem_(problem),
-        key_vectors_(count_bands(problem.shape.qk_dim) * kKeyVectors<Math>),
+        key_vectors_(count_key_bands(problem.shape) * kKeyVectors<Math>),
         value_bands_(count_bands(problem.shape.v_dim)),
         q_(scratch.take<Floats>(kWideRows * key_vectors_)),
         k_(scratch.take<Floats>(kWideTokens * key_vectors_)),
@@ -120,12 +120,14 @@ class WideLoop {
   TL_NOINLINE void take_keys(const Tile& tile, int tokens) {
     const int scored = lesser(round_up(tokens, kAccumulators), kWideTokens);
     for (int token = 0; token < scored; ++token) {
-      const T* from = tile.k[token];
-      Floats* to = k_ + token * key_vectors_;
-      keys_[token] = kKeysInPlace ? static_cast<const void*>(from) : to;
-      if constexpr (kKeysInPlace) continue;
-      for_each_band(problem_.shape.qk_dim, [&](int64_t band, auto dims) TL_LAMBDA {
-        Math::load_key(from + band * kBandDims, dims, to + band * kKeyVectors<Math>);
+      for_each_segment(problem_.shape, [&](bool is_of_values, int dim, int first_band) TL_LAMBDA {
+        const T* from = (is_of_values ? tile.v : tile.k)[token];
+        Floats* to = k_ + token * key_vectors_ + first_band * kKeyVectors<Math>;
+        keys_[is_of_values][token] = kKeysInPlace ? static_cast<const void*>(from) : to;
+        if constexpr (kKeysInPlace) return;
+        for_each_band(dim, [&](int64_t band, auto dims) TL_LAMBDA {
+          Math::load_key(from + band * kBandDims, dims, to + band * kKeyVectors<Math>);
+        });
       });
     }
   }
@@ -143,11 +145,7 @@ class WideLoop {
   /// Spreads the fetching of `next` over most of the products that give and use `scores` scores.
   void start_fetching(const Tile& next, int scores) {
     ahead_.clear();
-    if (next.exists()) {
-      const int first = next.tokens.begin - next.origin;
-      ahead_.add(next.k + first, next.tokens.size(), problem_.k, 1, problem_.shape.qk_dim);
-      ahead_.add(next.v + first, next.tokens.size(), problem_.v, 1, problem_.shape.v_dim);
-    }
+    if (next.exists()) next.list_rows(ahead_, {0, next.tokens.size()}, 1);
     const int dots = scores * (key_vectors_ + value_bands_ * kKeyVectors<Math>);
     prefetcher_ = ahead_.spread_over(dots / (kAccumulators * kStepsPerFetch) * 7 / 8 + 1);
   }
@@ -162,22 +160,25 @@ class WideLoop {
   template <int kVectors>
   TL_NOINLINE void score(int first, int tokens) {
     constexpr int kTokens = lesser(kAccumulators / kVectors, 12);  // each takes a general register
-    const int steps = kKeysInPlace ? problem_.shape.qk_dim / Math::kPack : key_vectors_ * kLanes;
-    const Floats* q = queries(first);
     Prefetcher prefetcher = prefetcher_;
     for (int token = 0; token < tokens; token += kTokens) {
       Floats c[kTokens][kVectors];
       TL_UNROLL for (int i = 0; i < kTokens * kVectors; ++i) c[i / kVectors][i % kVectors] =
           Floats{};
-      const float* k[kTokens];
-      TL_UNROLL for (int i = 0; i < kTokens; ++i) k[i] =
-          static_cast<const float*>(keys_[token + i]);
-      multiply_add<Math, kUnroll>(
-          c, steps, [&](int row, int64_t step) TL_LAMBDA { return load<float>(k[row] + step); },
-          [&](int64_t step, Floats* b) TL_LAMBDA {
-            TL_UNROLL for (int i = 0; i < kVectors; ++i) b[i] = q[step * kVectors + i];
-          },
-          fetch_with(prefetcher));
+      for_each_segment(problem_.shape, [&](bool is_of_values, int dim, int first_band) TL_LAMBDA {
+        const int steps = (kKeysInPlace ? dim : round_up(dim, kBandDims)) / Math::kPack;
+        const Floats* q = queries(first) + first_band * kBandDims / Math::kPack * kVectors;
+        const float* k[kTokens];
+        TL_UNROLL for (int i = 0; i < kTokens; ++i) {
+          k[i] = static_cast<const float*>(keys_[is_of_values][token + i]);
+        }
+        multiply_add<Math, kUnroll>(
+            c, steps, [&](int row, int64_t step) TL_LAMBDA { return load<float>(k[row] + step); },
+            [&](int64_t step, Floats* b) TL_LAMBDA {
+              TL_UNROLL for (int i = 0; i < kVectors; ++i) b[i] = q[step * kVectors + i];
+            },
+            fetch_with(prefetcher));
+      });
       Floats* s = scores(token);
       TL_UNROLL for (int i = 0; i < kTokens * kVectors; ++i) {
         s[i / kVectors * kPanelVectors + i % kVectors] = c[i / kVectors][i % kVectors];
@@ -256,12 +257,12 @@ class WideLoop {
   const Problem& problem_;
   int key_vectors_;
   int value_bands_;
-  Floats* q_;  // [panel][step][vector of rows]
-  Floats* k_;  // [token][vector of dims]
-  Floats* v_;  // [band][step][2]
-  Floats* s_;  // [token][vector of rows]
-  Floats* o_;  // [band][row][2]
-  const void* keys_[kWideTokens];
+  Floats* q_;                         // [panel][step][vector of rows]
+  Floats* k_;                         // [token][vector of dims]
+  Floats* v_;                         // [band][step][2]
+  Floats* s_;                         // [token][vector of rows]
+  Floats* o_;                         // [band][row][2]
+  const void* keys_[2][kWideTokens];  // by segment
   LaneSoftmax softmax_[kRowVectors];
   LaneMask masks_[kRowVectors];
   PrefetchList<2 * kWideTokens> ahead_;

@@ -5,62 +5,31 @@
 //   warp 3       hands items to the math groups: their rows, and Q
 //   the rest     one or two math groups of four warps
 //
-// An item of over 64 rows takes both groups, on the same tiles. Smaller items go to each in turn,
+// An item with many rows takes both groups, on the same tiles. Smaller items go to each in turn,
 // so that one's start and finish hide behind the other's loop. The stages never drain between
 // items, so a short item pays for no pipeline start.
 //
-// The pieces take a `Config`, which is a `Geometry` with what else differs between GPUs:
+// The pieces take a `Config`: a geometry, from geometry.cuh, with what else differs between GPUs.
 //   Params                  the kernel's argument: `BlockParams` or more
 //   Boxes                   what loads strips in one piece; see kv_loader.cuh
-//   stages(params)          2, or a multiple of 3
+//   stages(params)          a multiple of 2 or of 3
 //   finish_reading()        what must come between ldmatrix and the release of its stage
 #pragma once
 
 #include "cuda/divisor.h"
-#include "cuda/fragment.cuh"
-#include "cuda/pipeline/tile.cuh"
+#include "cuda/pipeline/geometry.cuh"
 #include "cuda/ptx/barrier.cuh"
-#include "plan/cost_model.h"
 
 namespace trunkline::cuda {
 
-constexpr int kGroupWarps = 4;
-constexpr int kGroupThreads = kGroupWarps * kWarpSize;
-constexpr int kGroupRows = kGroupWarps * kWarpRows;
 constexpr int kBothGroups = 2;  // as an item's owner; 0 and 1 name one group
 constexpr int kMaxKvLoaders = kGroupWarps - 1;
-
-/// A stage is filled a strip of this many tokens at a time.
-constexpr int kStripRows = plan::kTileAlignment;
-
-/// `dim` is both head dims, padded. The loaders fill the padding with zeros. A stage's `rows` are
-/// one head's tokens for a wide item. For a narrow one, they are divided among a warp for each
-/// head.
-template <int dim, int rows, int max_stages, int math_groups>
-struct Geometry {
-  static constexpr int kDim = dim;
-  static constexpr int kRows = rows;
-  static constexpr int kMaxStages = max_stages;
-  static constexpr int kMathGroups = math_groups;
-  static constexpr int kThreads = (1 + kMathGroups) * kGroupThreads;
-  static constexpr int kNarrowHeads = lesser(kGroupWarps, kRows / kStripRows);
-  using KvTile = Tile<kRows, kDim>;
-  using QTile = Tile<kGroupRows, kDim>;
-
-  TL_INLINE static constexpr int tile_tokens(bool narrow) {
-    return narrow ? kRows / kNarrowHeads : kRows;
-  }
-
-  /// Where an item's first tile starts. An item with chunks is always wide.
-  TL_INLINE static int32_t origin(Range tokens, Chunking chunking) {
-    return chunking == Chunking::none ? plan::tile_origin(tokens) : tokens.begin & -kRows;
-  }
-};
 
 struct BlockParams {
   Job job;
   Divisor page_size;
   Divisor group;
+  int k_columns;    ///< to load, of `problem.k`
   bool kv_aligned;  ///< every row starts at a multiple of 16 bytes
   bool q_aligned;
 };
@@ -92,11 +61,12 @@ struct Channel {
 template <class Config>
 struct Shared {
   struct Stage {
-    typename Config::KvTile k;
-    typename Config::KvTile v;
+    typename Config::KTile k;
+    typename Config::VTile v;
   };
 
-  typename Config::QTile q[Config::kMathGroups];
+  typename Config::Queries queries;
+  typename Config::Relay relay;
   Task tasks[Config::kMathGroups];
   Channel<Config> k_channel;
   Channel<Config> v_channel;
@@ -113,6 +83,7 @@ struct Shared {
       k_channel.init(thread);
       v_channel.init(thread);
     }
+    relay.init(thread);
     if (thread < Config::kMathGroups) {
       ptx::init(task_full[thread], 1);
       ptx::init(task_empty[thread], kGroupWarps);
@@ -135,7 +106,7 @@ TL_DEVICE void for_each_item(const typename Config::Params& params, Range items,
   uint32_t stage = 0;
   for (int32_t i = items.begin; i < items.end; ++i) {
     const WorkItem item = params.job.work.items[i];
-    const bool takes_both = item.rows.size() > kGroupRows;
+    const bool takes_both = Config::takes_both(item);
     visit(item, takes_both ? kBothGroups : turn, static_cast<int>(stage));
     if (!takes_both) turn ^= Config::kMathGroups - 1;
     const uint32_t tokens = item.tokens.end - Config::origin(item.tokens, item.chunking);

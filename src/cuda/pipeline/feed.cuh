@@ -15,8 +15,6 @@ struct KvSlot {
 template <class Config>
 class Feed {
  public:
-  using KvTile = typename Config::KvTile;
-
   TL_DEVICE Feed(const typename Config::Params& params, Shared<Config>& shared, int group)
       : params_(params), shared_(shared), group_(group) {}
 
@@ -42,7 +40,13 @@ class Feed {
 
   TL_DEVICE Range part() const { return part_; }
   TL_DEVICE const Task& task() const { return shared_.tasks[group_]; }
-  TL_DEVICE typename Config::QTile& q() const { return shared_.q[group_]; }
+  // Through a vote, for the same reason.
+  TL_DEVICE bool is_narrow() const { return ptx::ballot(task().narrow) != 0; }
+
+  TL_DEVICE int group() const { return group_; }
+  TL_DEVICE typename Config::Queries& queries() const { return shared_.queries; }
+  TL_DEVICE typename Config::Relay& relay() const { return shared_.relay; }
+  TL_DEVICE uint32_t next_relay_parity() { return flip(kRelayBit); }
 
   /// Once for each part, after its last use of q.
   TL_DEVICE void finish_with_task() const {
@@ -58,12 +62,12 @@ class Feed {
     return slot;
   }
 
-  TL_DEVICE KvTile& wait_for_k(const KvSlot& slot) const {
+  TL_DEVICE typename Config::KTile& wait_for_k(const KvSlot& slot) const {
     ptx::wait(shared_.k_channel.full[owner_][slot.stage], slot.parity);
     return shared_.stages[slot.stage].k;
   }
 
-  TL_DEVICE KvTile& wait_for_v(const KvSlot& slot) const {
+  TL_DEVICE typename Config::VTile& wait_for_v(const KvSlot& slot) const {
     ptx::wait(shared_.v_channel.full[owner_][slot.stage], slot.parity);
     return shared_.stages[slot.stage].v;
   }
@@ -71,9 +75,23 @@ class Feed {
   TL_DEVICE void release_k(const KvSlot& slot) const { release(shared_.k_channel, slot); }
   TL_DEVICE void release_v(const KvSlot& slot) const { release(shared_.v_channel, slot); }
 
+  /// For a warp without rows, which leaves the shared memory's bandwidth to the others. It still
+  /// waits for each tile, or it could arrive twice in one phase.
+  TL_DEVICE void sit_out(int tile_tokens) {
+    finish_with_task();
+    do {
+      const KvSlot tile = next_tile(tile_tokens);
+      wait_for_k(tile);
+      release_k(tile);
+      wait_for_v(tile);
+      release_v(tile);
+    } while (has_tile());
+  }
+
  private:
+  static constexpr int kRelayBit = 30;
   static constexpr int kTaskBit = 31;
-  static_assert((kBothGroups + 1) * Config::kMaxStages <= kTaskBit);
+  static_assert((kBothGroups + 1) * Config::kMaxStages <= kRelayBit);
 
   /// Returns the parity to wait for on a barrier, and notes that its next phase has the other.
   TL_DEVICE uint32_t flip(int bit) {

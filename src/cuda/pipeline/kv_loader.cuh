@@ -10,8 +10,6 @@
 
 namespace trunkline::cuda {
 
-enum class Half : std::uint8_t { k, v };
-
 /// What the rows of a stage are to hold.
 template <class Config>
 struct StageRows {
@@ -62,7 +60,7 @@ class KvLoader {
   using Params = typename Config::Params;
 
   TL_DEVICE static int count(const Params& params) {
-    return lesser(Config::stages(params), kMaxKvLoaders);
+    return Config::stages(params) % kMaxKvLoaders == 0 ? kMaxKvLoaders : 2;
   }
 
   TL_DEVICE KvLoader(const Params& params, Shared<Config>& shared, int index)
@@ -88,7 +86,7 @@ class KvLoader {
 
  private:
   using Rows = StageRows<Config>;
-  static constexpr int kRounds = Config::kRows / kWarpSize;
+  static constexpr int kRounds = ceil_div(Config::kRows, kWarpSize);
   static constexpr int32_t kNoPage = -1;
 
   /// Of rows lane, lane + 32 and so on.
@@ -117,7 +115,7 @@ class KvLoader {
       pages.of_round[round] = is_read ? rows.page(row) : kNoPage;
     }
 
-    const auto fill = [&](typename Config::KvTile& tile, Channel<Config>& channel, Half half) {
+    const auto fill = [&](auto& tile, Channel<Config>& channel, Half half) {
       ptx::Barrier& full = channel.full[owner][stage_];
       ptx::wait(channel.empty[stage_], parity_);
       if (gathered != 0) {
@@ -131,11 +129,12 @@ class KvLoader {
     fill(shared_.stages[stage_].v, shared_.v_channel, Half::v);
   }
 
-  TL_DEVICE void gather_strips(typename Config::KvTile& tile, Half half, const Rows& rows,
-                               uint32_t strips, LanePages pages) const {
+  template <class KvTile>
+  TL_DEVICE void gather_strips(KvTile& tile, Half half, const Rows& rows, uint32_t strips,
+                               LanePages pages) const {
     const Problem& problem = params_.job.problem;
     const PagedArray& cache = half == Half::k ? problem.k : problem.v;
-    const int dim = half == Half::k ? problem.shape.qk_dim : problem.shape.v_dim;
+    const int dim = half == Half::k ? params_.k_columns : problem.shape.v_dim;
 #pragma unroll 1
     for (int first_row = 0; strips != 0; first_row += kWarpSize) {
       const int row = first_row + lane_index();

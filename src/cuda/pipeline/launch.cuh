@@ -6,13 +6,14 @@
 
 namespace trunkline::cuda {
 
-/// Calls `visit` with a `Config<dim>` for the shape's head dims, padded.
-template <template <int> class Config, class Visit>
+/// Calls `visit` with the configuration for the shape's head dims, padded.
+template <template <int> class Separate, template <int> class Latent, class Visit>
 auto with_config(const Shape& shape, Visit visit) {
+  if (shape.latent) return shape.v_dim <= 256 ? visit(Latent<256>{}) : visit(Latent<512>{});
   const int dim = greater(shape.qk_dim, shape.v_dim);
-  if (dim <= 64) return visit(Config<64>{});
-  if (dim <= 128) return visit(Config<128>{});
-  return dim <= 192 ? visit(Config<192>{}) : visit(Config<256>{});
+  if (dim <= 64) return visit(Separate<64>{});
+  if (dim <= 128) return visit(Separate<128>{});
+  return dim <= 192 ? visit(Separate<192>{}) : visit(Separate<256>{});
 }
 
 inline BlockParams block_params(const Job& job) {
@@ -22,12 +23,17 @@ inline BlockParams block_params(const Job& job) {
   const auto is_aligned_cache = [&](const PagedArray& cache) {
     return is_aligned(cache.data, cache.page_stride | cache.token_stride | cache.head_stride);
   };
+  const auto is_aligned_q = [&](const TokenArray& q) {
+    return is_aligned(q.data, q.token_stride | q.head_stride);
+  };
   const Problem& problem = job.problem;
   return {.job = job,
           .page_size = Divisor(problem.shape.page_size),
           .group = Divisor(problem.shape.group()),
+          // Without a rotary part, K is the first few columns of V, and meets zeros in Q.
+          .k_columns = greater(problem.shape.k_dim(), kPacketColumns),
           .kv_aligned = is_aligned_cache(problem.k) && is_aligned_cache(problem.v),
-          .q_aligned = is_aligned(problem.q.data, problem.q.token_stride | problem.q.head_stride)};
+          .q_aligned = is_aligned_q(problem.q) && is_aligned_q(problem.qv)};
 }
 
 /// Of one SM. They come from data sheets, as docs/kernels.md shows, and not from a measurement.
@@ -40,24 +46,34 @@ struct Speeds {
 
 template <class Config>
 plan::CostModel cost_model(const Shape& shape, const Hardware& hardware, const Speeds& speeds) {
-  const double useful = (shape.qk_dim + shape.v_dim) / (2.0 * Config::kDim);
+  constexpr int kPaddedDims = 2 * Config::kDim + (Config::kIsLatent ? kMaxRopeDim : 0);
+  const double useful = 1.0 * (shape.qk_dim + shape.v_dim) / kPaddedDims;
+  plan::Loop narrow{.max_rows = kWarpRows,
+                    .row_multiple = kWarpRows,
+                    .least_rows = kWarpRows,
+                    .max_heads = Config::kNarrowHeads,
+                    .tile_tokens = Config::tile_tokens(true),
+                    .flops_per_ns = speeds.narrow_flops_per_ns * useful};
+  plan::Loop wide{.max_rows = Config::kMathGroups * kGroupRows,
+                  .row_multiple = speeds.wide_row_multiple,
+                  // One group alone leaves the tensor cores idle during its softmax.
+                  .least_rows = Config::kMathGroups == 1 ? kGroupRows : kGroupRows * 5 / 4,
+                  .max_heads = 1,
+                  .tile_tokens = Config::tile_tokens(false),
+                  .flops_per_ns = speeds.wide_flops_per_ns * useful};
+  if constexpr (Config::kIsLatent) {
+    narrow.max_rows = Config::kNarrowRows;
+    narrow.least_rows = kWarpRows * 5 / 4;
+    wide.max_rows = wide.least_rows = kGroupRows;
+    if (!Config::kHasWideLoop) wide = narrow;
+  } else if (2 * shape.kv_heads <= Config::kNarrowHeads) {
+    narrow.max_rows = 0;  // most of its warps, and of its stage, would lie idle
+  }
+
   const double crowded_bytes_per_ns = 0.9 * hardware.peak_bytes_per_ns / hardware.sms;
-  // With too few heads, most of a narrow item's warps, and of its stage, would lie idle.
-  const int32_t narrow_rows = 2 * shape.kv_heads > Config::kNarrowHeads ? kWarpRows : 0;
-  return {.narrow = {.max_rows = narrow_rows,
-                     .row_multiple = kWarpRows,
-                     .least_rows = kWarpRows,
-                     .max_heads = Config::kNarrowHeads,
-                     .tile_tokens = Config::tile_tokens(true),
-                     .flops_per_ns = speeds.narrow_flops_per_ns * useful},
-          .wide = {.max_rows = Config::kMathGroups * kGroupRows,
-                   .row_multiple = speeds.wide_row_multiple,
-                   // One group alone leaves the tensor cores idle during its softmax.
-                   .least_rows = Config::kMathGroups == 1 ? kGroupRows : kGroupRows * 5 / 4,
-                   .max_heads = 1,
-                   .tile_tokens = Config::tile_tokens(false),
-                   .flops_per_ns = speeds.wide_flops_per_ns * useful},
-          .max_narrow_cuts = 4,
+  return {.narrow = narrow,
+          .wide = wide,
+          .max_narrow_cuts = Config::kNarrowHeads == 1 ? INT32_MAX : 4,
           .workers = hardware.sms,
           .shares_per_worker = 1,
           .min_share_ns = 2000,
@@ -66,7 +82,10 @@ plan::CostModel cost_model(const Shape& shape, const Hardware& hardware, const S
           .reread_bytes_per_ns = speeds.bytes_per_ns,
           .state_bytes_per_ns = speeds.bytes_per_ns,
           .item_ns = 300,
-          .hidden_rows = Config::kMathGroups == 1 ? 0 : kGroupRows};
+          .hidden_rows = Config::kMathGroups == 1 ? 0
+                         : Config::kIsLatent      ? kWarpRows
+                                                  : kGroupRows,
+          .max_gang = 4};
 }
 
 }  // namespace trunkline::cuda

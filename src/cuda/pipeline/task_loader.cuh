@@ -30,49 +30,33 @@ class TaskLoader {
   }
 
  private:
-  /// What a math warp's 16 rows are: packed rows of the item, under one KV head.
-  struct WarpRows {
-    Range rows;
-    int32_t kv_head;
-  };
-
   struct LocatedRow {
     RowTask task;
-    const uint16_t* q;
+    int32_t token = 0;
+    int32_t q_head = 0;
   };
 
-  TL_DEVICE static WarpRows rows_of(const WorkItem& item, int first_row, int warp) {
-    if (item.narrow) {
-      const int32_t head = item.heads.begin + warp;
-      return {head < item.heads.end ? item.rows : Range{}, head};
-    }
-    const int32_t begin = first_row + warp * kWarpRows;
-    return {item.rows.intersect({begin, begin + kWarpRows}), item.heads.begin};
-  }
-
   /// Padding sees everything, so that it never asks for a mask. Its q is left as it was.
-  TL_DEVICE LocatedRow locate(const WorkItem& item, int first_row, int index) const {
-    const Problem& problem = params_.job.problem;
-    const WarpRows warp = rows_of(item, first_row, index / kWarpRows);
-    if (index % kWarpRows >= warp.rows.size()) {
-      return {{{0, INT32_MAX}, Destination::none()}, nullptr};
-    }
+  TL_DEVICE LocatedRow locate(const WorkItem& item, int rank, int index) const {
+    const Shape& shape = params_.job.problem.shape;
+    const WarpRows warp = Config::rows_of(item, rank, index / kWarpRows);
+    if (index % kWarpRows >= warp.rows.size()) return {{{0, INT32_MAX}, Destination::none()}};
     const uint32_t packed = warp.rows.begin + index % kWarpRows;
     const Row& row = params_.job.work.rows[params_.group.quotient(packed)];
     const auto q_head =
-        static_cast<int>(warp.kv_head * problem.shape.group() + params_.group.remainder(packed));
+        static_cast<int>(warp.kv_head * shape.group() + params_.group.remainder(packed));
     const Range visible = row.visible.intersect(item.tokens);
-    return {{visible, Destination::of(problem.shape, item, row, q_head, visible.begin)},
-            problem.q.at<const uint16_t>(row.token, q_head)};
+    return {{visible, Destination::of(shape, item, row, q_head, visible.begin)}, row.token, q_head};
   }
 
   TL_DEVICE void hand_over(const WorkItem& item, int group, int owner, int first_stage) {
     const Problem& problem = params_.job.problem;
     const int lane = lane_index();
-    const int first_row = item.rows.begin + (owner == kBothGroups ? group * kGroupRows : 0);
-    const LocatedRow low = locate(item, first_row, lane);
-    const LocatedRow high = locate(item, first_row, kWarpSize + lane);
+    const int rank = owner == kBothGroups ? group : 0;
+    const LocatedRow low = locate(item, rank, lane);
+    const LocatedRow high = locate(item, rank, kWarpSize + lane);
 
+    if (Config::takes_all_queries(item) && group == 0) wait_until_free(1);
     Task& task = acquire(group);
     task.rows[lane] = low.task;
     task.rows[kWarpSize + lane] = high.task;
@@ -80,23 +64,34 @@ class TaskLoader {
       task.tokens = item.tokens;
       task.first_stage = first_stage;
       task.owner = owner;
-      task.narrow = item.narrow;
+      task.narrow = Config::is_narrow(item);
       task.chunking = item.chunking;
     }
 #pragma unroll 1
     for (int warp = 0; warp < kGroupWarps; ++warp) {
-      const int row = warp * kWarpRows;
-      const int count = rows_of(item, first_row, warp).rows.size();
-      const RowSource source{row < kWarpSize ? low.q : high.q, ~0U, problem.shape.qk_dim,
-                             params_.q_aligned};
-      if (count > 0) gather<kWarpRows>(shared_.q[group], row, count, source, row % kWarpSize);
+      const int count = Config::rows_of(item, rank, warp).rows.size();
+      if (count == 0) continue;
+      const bool is_low = warp * kWarpRows < kWarpSize;
+      const auto bring = [&](auto& tile, int first_row, Half half) {
+        const TokenArray& from = half == Half::k ? problem.q : problem.qv;
+        const RowSource source{from.at<const uint16_t>(is_low ? low.token : high.token,
+                                                       is_low ? low.q_head : high.q_head),
+                               ~0U, half == Half::k ? problem.shape.k_dim() : problem.shape.v_dim,
+                               params_.q_aligned};
+        gather<kWarpRows>(tile, first_row, count, source, warp * kWarpRows % kWarpSize);
+      };
+      Config::place_queries(shared_.queries, item, group, warp, bring);
     }
     ptx::hold_for_copies(shared_.task_full[group]);
     publish(group);
   }
 
-  TL_DEVICE Task& acquire(int group) {
+  TL_DEVICE void wait_until_free(int group) const {
     ptx::wait(shared_.task_empty[group], parities_ >> group & 1);
+  }
+
+  TL_DEVICE Task& acquire(int group) {
+    wait_until_free(group);
     parities_ ^= 1U << group;
     return shared_.tasks[group];
   }

@@ -9,6 +9,11 @@ namespace trunkline::cuda {
 constexpr int kPanelColumns = 64;  // 128 bytes, the widest swizzle
 constexpr int kPacketColumns = 8;  // 16 bytes, the unit that the swizzle moves
 
+/// A lane's place in a block of 16 columns of a tile: its row, and which of the two packets.
+TL_DEVICE uint32_t block_place(uint32_t row, uint32_t half) {
+  return row * kPanelColumns + ((half ^ row) & 7) * kPacketColumns;
+}
+
 /// Panels of 64 columns, one after another. Within a panel, a row's eight packets are permuted by
 /// XOR with the row's index, so that reading a column of packets meets no bank conflict.
 template <int kRows, int kColumns>
@@ -21,13 +26,9 @@ struct alignas(1024) Tile {
     return &panels[packet / 8][row][((packet ^ row) & 7) * kPacketColumns];
   }
 
-  /// A lane's place in a block of 16 columns: its row, and which of the two packets.
-  TL_DEVICE static uint32_t place(uint32_t row, uint32_t half) {
-    return row * kPanelColumns + ((half ^ row) & 7) * kPacketColumns;
-  }
-
-  /// That place in the block from `row`, a multiple of 8, and `column`, a multiple of 16. Spelt so
-  /// that an unrolled loop needs four registers and immediate offsets, not an address per block.
+  /// A `block_place` in the block from `row`, a multiple of 8, and `column`, a multiple of 16.
+  /// Spelt so that an unrolled loop needs four registers and immediate offsets, not an address per
+  /// block.
   TL_DEVICE const uint16_t* in_block(uint32_t place, int row, int column) const {
     return reinterpret_cast<const uint16_t*>(panels) + (place ^ column % kPanelColumns) +
            (column / kPanelColumns * kRows + row) * kPanelColumns;

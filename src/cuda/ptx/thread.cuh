@@ -39,6 +39,11 @@ TL_DEVICE void sync_block() { __syncthreads(); }
 /// Also tells whether any thread voted.
 TL_DEVICE bool sync_block_any(bool vote) { return __syncthreads_or(vote) != 0; }
 
+/// A barrier among `threads` threads, in whole warps. `name` is from 1 to 15.
+TL_DEVICE void sync_some(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
 // All 32 lanes take part in these. T has 4 or 8 bytes.
 TL_DEVICE void sync_warp() { __syncwarp(); }
 TL_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(~0U, vote); }

@@ -30,15 +30,20 @@ TL_DEVICE void pin(float (&registers)[kCount]) {
 // clang-format off
 #define TL_D8(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3]), \
                  "+f"(d[(i) + 4]), "+f"(d[(i) + 5]), "+f"(d[(i) + 6]), "+f"(d[(i) + 7])
+#define TL_FIRST_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define TL_D32(i) TL_D8(i), TL_D8((i) + 8), TL_D8((i) + 16), TL_D8((i) + 24)
-#define TL_FIRST_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+#define TL_FIRST_32 TL_FIRST_16 ", " \
                     "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define TL_NEXT_32 "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
                    "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define TL_WGMMA(n, type) "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type
 
 #define TL_FROM_SHARED(type) \
-  if constexpr (kN == 64) { \
+  if constexpr (kN == 32) { \
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %18, 0; " TL_WGMMA(32, type) \
+                 " {" TL_FIRST_16 "}, %16, %17, p, 1, 1, 0, 0;}" \
+                 : TL_D8(0), TL_D8(8) : "l"(a), "l"(b), "r"(int{accumulate})); \
+  } else if constexpr (kN == 64) { \
     asm volatile("{.reg .pred p; setp.ne.b32 p, %34, 0; " TL_WGMMA(64, type) \
                  " {" TL_FIRST_32 "}, %32, %33, p, 1, 1, 0, 0;}" \
                  : TL_D32(0) : "l"(a), "l"(b), "r"(int{accumulate})); \
@@ -58,13 +63,19 @@ TL_DEVICE void pin(float (&registers)[kCount]) {
                  " {" TL_FIRST_32 ", " TL_NEXT_32 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;" \
                  : TL_D32(0), TL_D32(32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)); \
   }
+
+#define TL_BY_ROWS(type) \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %21, 0; " TL_WGMMA(32, type) \
+               " {" TL_FIRST_16 "}, {%16, %17, %18, %19}, %20, p, 1, 1, 0;}" \
+               : TL_D8(0), TL_D8(8) \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulate}));
 // clang-format on
 
 /// D (64 x kN, kN / 2 registers) = A (64x16) B (16 x kN), plus D if `accumulate`.
 /// `a` and `b` are shared memory descriptors, both K-major.
 template <class T, int kN>
 TL_DEVICE void wgmma_from_shared(float* d, uint64_t a, uint64_t b, bool accumulate) {
-  static_assert(kN == 64 || kN == 128);
+  static_assert(kN == 32 || kN == 64 || kN == 128);
   if constexpr (std::is_same_v<T, Bf16>) {
     TL_FROM_SHARED("bf16")
   } else {
@@ -83,11 +94,25 @@ TL_DEVICE void wgmma_from_registers(float* d, const uint32_t* a, uint64_t b) {
   }
 }
 
+/// As `wgmma_from_shared`, but with A in 4 registers.
+template <class T, int kN>
+TL_DEVICE void wgmma_from_registers_by_rows(float* d, const uint32_t* a, uint64_t b,
+                                            bool accumulate) {
+  static_assert(kN == 32);
+  if constexpr (std::is_same_v<T, Bf16>) {
+    TL_BY_ROWS("bf16")
+  } else {
+    TL_BY_ROWS("f16")
+  }
+}
+
+#undef TL_BY_ROWS
 #undef TL_FROM_REGISTERS
 #undef TL_FROM_SHARED
 #undef TL_WGMMA
 #undef TL_NEXT_32
 #undef TL_FIRST_32
+#undef TL_FIRST_16
 #undef TL_D32
 #undef TL_D8
 

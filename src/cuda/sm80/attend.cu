@@ -1,5 +1,6 @@
 // The main kernel for Ampere and later: the pipeline, with cp.async for its loads and mma.sync for
 // both loops.
+#include "cuda/pipeline/latent_mma_loop.cuh"
 #include "cuda/pipeline/launch.cuh"
 #include "cuda/pipeline/roles.cuh"
 
@@ -13,16 +14,33 @@ struct Params : BlockParams {
   int stages;
 };
 
-/// A stage has at most 32 KiB, so that two fit beside Q. Warps cannot trade registers, so with two
-/// math groups each thread has 168, too few for an accumulator over 128 wide.
-template <int kDim>
-struct Config : Geometry<kDim, kDim <= 128 ? 64 : 32, 6, kDim <= 128 ? 2 : 1> {
+template <class Geometry>
+struct OnAmpere : Geometry {
   using Params = sm80::Params;
   using Boxes = NoBoxes;
 
   TL_DEVICE static int stages(const Params& params) { return params.stages; }
   TL_DEVICE static void finish_reading() {}
 };
+
+/// A stage has at most 32 KiB, so that two fit beside Q. Warps cannot trade registers, so with two
+/// math groups each thread has 168, too few for an accumulator over 128 wide.
+template <int kDim>
+struct Separate : OnAmpere<SeparateGeometry<kDim, kDim <= 128 ? 64 : 32, 6, kDim <= 128 ? 2 : 1>> {
+};
+
+template <int kDim>
+struct Latent : OnAmpere<LatentGeometry<kDim, kDim <= 256 ? 32 : 16, 6, false>> {};
+
+template <class T, class Config>
+TL_DEVICE void attend_part(const Params& params, Feed<Config>& feed, const LaneRows& rows,
+                           uint32_t thread) {
+  if constexpr (Config::kIsLatent) {
+    LatentMmaLoop<T, Config>(feed, rows, thread).run(params);
+  } else {
+    attend_separate<T, MmaLoop<T, Config, false>>(params, feed, rows, thread);
+  }
+}
 
 template <class T, class Config>
 __global__ void __launch_bounds__(Config::kThreads, 1)
@@ -36,7 +54,9 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
 
   const int warp = warp_index();
   if (warp >= kGroupWarps) {
-    do_math<T, Config, MmaLoop<T, Config, false>>(params, shared, warp);
+    do_math(params, shared, warp, [&](Feed<Config>& feed, const LaneRows& rows, uint32_t thread) {
+      attend_part<T>(params, feed, rows, thread);
+    });
   } else {
     do_loads(params, shared, items, warp);
   }
@@ -51,7 +71,7 @@ auto* kernel_for(const Shape& shape) {
 template <class Config>
 int stages_for(const Hardware& hardware) {
   static_assert(Shared<Config>::bytes(2) <= kLeastSharedBytes);
-  for (const int stages : {6, 3}) {
+  for (const int stages : {6, 4, 3}) {
     if (Shared<Config>::bytes(stages) <= hardware.shared_bytes) return stages;
   }
   return 2;
@@ -65,7 +85,7 @@ Speeds speeds_of(const Hardware& hardware) {
 }
 
 plan::CostModel prepare(const Shape& shape, const Hardware& hardware) {
-  return with_config<Config>(shape, [&]<class Chosen>(Chosen) {
+  return with_config<Separate, Latent>(shape, [&]<class Chosen>(Chosen) {
     allow_shared_bytes(kernel_for<Chosen>(shape),
                        Shared<Chosen>::bytes(stages_for<Chosen>(hardware)));
     return cost_model<Chosen>(shape, hardware, speeds_of(hardware));
@@ -73,7 +93,7 @@ plan::CostModel prepare(const Shape& shape, const Hardware& hardware) {
 }
 
 void attend(const Job& job, const Hardware& hardware, cudaStream_t stream) {
-  with_config<Config>(job.problem.shape, [&]<class Chosen>(Chosen) {
+  with_config<Separate, Latent>(job.problem.shape, [&]<class Chosen>(Chosen) {
     const int stages = stages_for<Chosen>(hardware);
     const size_t shared_bytes = Shared<Chosen>::bytes(stages);
     launch(kernel_for<Chosen>(job.problem.shape),

@@ -1,7 +1,9 @@
 // The main kernel for Hopper: the pipeline, with TMA for its loads and wgmma for its wide loop.
+#include "cuda/pipeline/latent_mma_loop.cuh"
 #include "cuda/pipeline/launch.cuh"
 #include "cuda/pipeline/roles.cuh"
 #include "cuda/sm90/boxes.cuh"
+#include "cuda/sm90/latent_wgmma_loop.cuh"
 #include "cuda/sm90/tensor_map.h"
 #include "cuda/sm90/wgmma_loop.cuh"
 
@@ -12,16 +14,39 @@ namespace {
 constexpr int kLoaderRegisters = 56;
 constexpr int kMathRegisters = 224;
 
-template <int kDim>
-struct Config : Geometry<kDim, kDim <= 128 ? 128 : 64, kDim <= 192 ? 3 : 2, 2> {
+template <class Geometry>
+struct OnHopper : Geometry {
   using Params = sm90::Params;
-  using Boxes = sm90::Boxes<typename Config::KvTile, Config::kRows / kStripRows>;
+  using Boxes = sm90::Boxes<Geometry::kRows / kStripRows>;
 
-  TL_INLINE static constexpr int stages(const Params& /*params*/) { return Config::kMaxStages; }
+  TL_INLINE static constexpr int stages(const Params& /*params*/) { return Geometry::kMaxStages; }
 
   /// An arrival does not wait for ldmatrix, so without this TMA could overwrite what it is reading.
   TL_DEVICE static void finish_reading() { ptx::fence_async_proxy(); }
 };
+
+template <int kDim>
+struct Separate : OnHopper<SeparateGeometry<kDim, kDim <= 128 ? 128 : 64, kDim <= 192 ? 3 : 2, 2>> {
+};
+
+template <int kDim>
+struct Latent : OnHopper<LatentGeometry<kDim, 32, kDim <= 256 ? 6 : 4, true>> {
+  using Relay = WeightRelay<32>;
+};
+
+template <class T, class Config>
+TL_DEVICE void attend_part(const Params& params, Feed<Config>& feed, const LaneRows& rows,
+                           uint32_t thread) {
+  if constexpr (!Config::kIsLatent) {
+    attend_separate<T, WgmmaLoop<T, Config>>(params, feed, rows, thread);
+  } else if (feed.is_narrow()) {
+    LatentMmaLoop<T, Config>(feed, rows, thread).run(params);
+  } else if (feed.group() == 0) {
+    LatentLeader<T, Config>(params, feed, rows, thread).run();
+  } else {
+    LatentFollower<T, Config>(params, feed, rows, thread).run();
+  }
+}
 
 template <class T, class Config>
 __global__ void __launch_bounds__(Config::kThreads, 1)
@@ -41,7 +66,9 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   const int warp = warp_index();
   if (warp >= kGroupWarps) {
     ptx::grow_registers<kMathRegisters>();
-    do_math<T, Config, WgmmaLoop<T, Config>>(params, shared, warp);
+    do_math(params, shared, warp, [&](Feed<Config>& feed, const LaneRows& rows, uint32_t thread) {
+      attend_part<T>(params, feed, rows, thread);
+    });
   } else {
     ptx::shrink_registers<kLoaderRegisters>();
     do_loads(params, shared, items, warp);
@@ -56,7 +83,7 @@ auto* kernel_for(const Shape& shape) {
 }
 
 plan::CostModel prepare(const Shape& shape, const Hardware& hardware) {
-  return with_config<Config>(shape, [&]<class Chosen>(Chosen) {
+  return with_config<Separate, Latent>(shape, [&]<class Chosen>(Chosen) {
     allow_shared_bytes(kernel_for<Chosen>(shape), sizeof(Shared<Chosen>));
     return cost_model<Chosen>(shape, hardware,
                               {.narrow_flops_per_ns = 2000,
@@ -72,11 +99,11 @@ void attend(const Job& job, const Hardware& hardware, cudaStream_t stream) {
   Params params{block_params(job), false, false, {}, {}};
   params.has_maps =
       params.kv_aligned && shape.page_size >= kStripRows &&
-      describe_cache(params.k_map, problem.k, shape, shape.qk_dim, kPanelColumns, kStripRows) &&
+      describe_cache(params.k_map, problem.k, shape, params.k_columns, kPanelColumns, kStripRows) &&
       describe_cache(params.v_map, problem.v, shape, shape.v_dim, kPanelColumns, kStripRows);
   params.only_edges_gathered = params.has_maps && shape.page_size % kStripRows == 0;
 
-  with_config<Config>(shape, [&]<class Chosen>(Chosen) {
+  with_config<Separate, Latent>(shape, [&]<class Chosen>(Chosen) {
     launch(kernel_for<Chosen>(shape),
            {hardware.sms, Chosen::kThreads, sizeof(Shared<Chosen>), hardware.starts_early}, stream,
            params);

@@ -14,8 +14,22 @@ struct Params : BlockParams {
   CUtensorMap v_map;
 };
 
+/// wgmma sees what cp.async wrote only after a fence, which tiles that came wholly by TMA can skip.
+class GatherFence {
+ public:
+  TL_DEVICE GatherFence(const Params& params, Range part)
+      : boxed_(params.only_edges_gathered ? part : Range{}) {}
+
+  TL_DEVICE void before_reading(int32_t position, int tokens) const {
+    if (!boxed_.covers({position, position + tokens})) ptx::fence_async_proxy();
+  }
+
+ private:
+  Range boxed_;
+};
+
 /// A lane looks after strip lane % kStrips, and copies its box of panel lane / kStrips.
-template <class KvTile, int kStrips>
+template <int kStrips>
 class Boxes {
  public:
   template <class Rows>
@@ -35,17 +49,19 @@ class Boxes {
       is_box = params.job.problem.shape.page_size - offset_ >= kStripRows;
     }
     const bool is_wanted = (rows.wanted_strips() >> strip & 1) != 0;
-    lanes_ = ptx::ballot(is_wanted && is_box && lane_index() < kStrips * KvTile::kPanels);
+    lanes_ = ptx::ballot(is_wanted && is_box);
   }
 
   TL_DEVICE uint32_t strips() const { return lanes_ & ((1U << kStrips) - 1); }
 
+  template <class KvTile>
   TL_DEVICE void start(KvTile& tile, Half half, ptx::Barrier& full) const {
     constexpr uint32_t kBoxBytes = kStripRows * kPanelColumns * sizeof(uint16_t);
     const int lane = lane_index();
-    if (lane == 0) ptx::arrive_expecting(full, ptx::count_bits(lanes_) * kBoxBytes);
+    const uint32_t lanes = lanes_ & ((1U << kStrips * KvTile::kPanels) - 1);
+    if (lane == 0) ptx::arrive_expecting(full, ptx::count_bits(lanes) * kBoxBytes);
     ptx::sync_warp();
-    if ((lanes_ >> lane & 1) == 0) return;
+    if ((lanes >> lane & 1) == 0) return;
     const int panel = lane / kStrips;
     // A stream of K and V would otherwise push the plan and the states out of the cache.
     ptx::copy_box(tile.panels[panel][lane % kStrips * kStripRows],
@@ -60,7 +76,7 @@ class Boxes {
   int32_t head_;
   int32_t page_;
   int32_t offset_ = 0;
-  uint32_t lanes_;  // those that have a box to copy
+  uint32_t lanes_;  // those whose strip is a box
 };
 
 }  // namespace trunkline::cuda::sm90

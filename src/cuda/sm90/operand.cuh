@@ -2,8 +2,11 @@
 #pragma once
 
 #include "cuda/pipeline/tile.cuh"
+#include "cuda/ptx/wgmma.cuh"
 
 namespace trunkline::cuda::sm90 {
+
+constexpr int kWgmmaStep = 16;  // of the axis that one instruction sums over
 
 template <int kRows, int kColumns>
 class Operand {
@@ -39,5 +42,27 @@ class Operand {
 
   uint32_t start_;
 };
+
+/// O += P V as one batch, for the columns of V from `first`, a multiple of 64.
+template <class T, int kCount, int kRows, int kColumns>
+TL_DEVICE void start_adding_values(float (&o)[kCount], const uint32_t (&p)[kRows / 4],
+                                   const Operand<kRows, kColumns>& v, int first) {
+  constexpr int kWhole = 2 * kCount / 128 * 128;
+  ptx::pin(o);
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int token = 0; token < kRows; token += kWgmmaStep) {
+#pragma unroll
+    for (int column = 0; column < kWhole; column += 128) {
+      ptx::wgmma_from_registers<T, 128>(o + column / 2, p + token / 4,
+                                        v.across_rows(token, first + column));
+    }
+    if constexpr (kWhole < 2 * kCount) {
+      ptx::wgmma_from_registers<T, 64>(o + kWhole / 2, p + token / 4,
+                                       v.across_rows(token, first + kWhole));
+    }
+  }
+  ptx::wgmma_commit();
+}
 
 }  // namespace trunkline::cuda::sm90

@@ -8,16 +8,25 @@
 
 namespace trunkline::cuda::sm90 {
 
+/// Left to itself, ptxas hoists the wait for the values above the softmax, and nothing overlaps.
+/// It moves nothing across a loop, and this one, on a barrier that has fired, ends at once.
+template <int kCount, class Config>
+TL_DEVICE void keep_softmax_ahead(float (&s)[kCount], const Feed<Config>& feed,
+                                  const KvSlot& tile) {
+  ptx::pin(s);
+  feed.wait_for_v(tile);
+}
+
 template <class T, class Config>
 class WgmmaLoop {
  public:
-  TL_DEVICE WgmmaLoop(Feed<Config>& feed, Accumulator<T, Config::kDim>& state, uint32_t /*thread*/)
-      : feed_(feed), state_(state) {}
+  TL_DEVICE WgmmaLoop(const Params& params, Feed<Config>& feed, Accumulator<T, Config::kDim>& state,
+                      uint32_t /*thread*/)
+      : feed_(feed), state_(state), fence_(params, feed.part()) {}
 
   /// One tile's softmax runs while the tensor cores multiply the values of the tile before.
   TL_DEVICE void run(const Params& params) {
     const Problem& problem = params.job.problem;
-    if (params.only_edges_gathered) boxed_ = feed_.part();
     ptx::fence_async_proxy();  // Q was gathered
     KvSlot tile = feed_.next_tile(kTokens);
     start_scores(tile);
@@ -31,7 +40,7 @@ class WgmmaLoop {
       start_values(tile);
       finish_scores<1>(next);
       state_.absorb(s_, next.position, problem);
-      keep_softmax_ahead(tile);
+      keep_softmax_ahead(s_, feed_, tile);
       finish_values(tile);
       state_.rescale();
       state_.round_weights(s_, p_);
@@ -46,21 +55,15 @@ class WgmmaLoop {
  private:
   static constexpr int kDim = Config::kDim;
   static constexpr int kTokens = Config::tile_tokens(false);
-  static constexpr int kStep = 16;  // of the axis that one instruction sums over
-  static constexpr int kValueColumns = kDim % 128 == 0 ? 128 : 64;
-
-  TL_DEVICE void fence_if_gathered(const KvSlot& tile) const {
-    if (!boxed_.covers({tile.position, tile.position + kTokens})) ptx::fence_async_proxy();
-  }
 
   /// S = Q K^T
   TL_DEVICE void start_scores(const KvSlot& tile) {
-    const Operand q(feed_.q());
+    const Operand q(feed_.queries().of_group[feed_.group()]);
     const Operand k(feed_.wait_for_k(tile));
-    fence_if_gathered(tile);
+    fence_.before_reading(tile.position, kTokens);
     ptx::wgmma_fence();
 #pragma unroll
-    for (int dim = 0; dim < kDim; dim += kStep) {
+    for (int dim = 0; dim < kDim; dim += kWgmmaStep) {
       ptx::wgmma_from_shared<T, kTokens>(s_, q.across_columns(dim), k.across_columns(dim), dim > 0);
     }
     ptx::wgmma_commit();
@@ -76,25 +79,8 @@ class WgmmaLoop {
   /// O += P V
   TL_DEVICE void start_values(const KvSlot& tile) {
     const Operand v(feed_.wait_for_v(tile));
-    fence_if_gathered(tile);
-    ptx::pin(state_.o);
-    ptx::wgmma_fence();
-#pragma unroll
-    for (int token = 0; token < kTokens; token += kStep) {
-#pragma unroll
-      for (int column = 0; column < kDim; column += kValueColumns) {
-        ptx::wgmma_from_registers<T, kValueColumns>(state_.o + column / 2, p_ + token / 4,
-                                                    v.across_rows(token, column));
-      }
-    }
-    ptx::wgmma_commit();
-  }
-
-  /// Left to itself, ptxas hoists the wait for the values above the softmax, and nothing overlaps.
-  /// It moves nothing across a loop, and this one, on a barrier that has fired, ends at once.
-  TL_DEVICE void keep_softmax_ahead(const KvSlot& tile) {
-    ptx::pin(s_);
-    feed_.wait_for_v(tile);
+    fence_.before_reading(tile.position, kTokens);
+    start_adding_values<T>(state_.o, p_, v, 0);
   }
 
   TL_DEVICE void finish_values(const KvSlot& tile) {
@@ -105,7 +91,7 @@ class WgmmaLoop {
 
   Feed<Config>& feed_;
   Accumulator<T, kDim>& state_;
-  Range boxed_;  // a tile within it has come wholly by TMA
+  GatherFence fence_;
   float s_[kTokens / 2];
   uint32_t p_[kTokens / 4];
 };

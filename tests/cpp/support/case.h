@@ -33,6 +33,7 @@ struct Heads {
 struct Dims {
   int qk = 128;
   int v = qk;
+  bool latent = false;  ///< V is the first columns of K
 };
 
 /// A number for each token and head.

@@ -99,7 +99,7 @@ void convert_to_csr(Scenario& scenario) {
 void allocate_inputs(Scenario& scenario, Precision precision) {
   const Case& spec = scenario.spec;
   const auto [heads, kv_heads] = spec.heads;
-  const auto [qk_dim, v_dim] = spec.dims;
+  const auto [qk_dim, v_dim, latent] = spec.dims;
   const std::int64_t page_size = spec.page_size;
   int pages = std::max(spec.padded_to.pages, 1);
   for (const Request& request : spec.requests) {
@@ -123,6 +123,7 @@ void allocate_inputs(Scenario& scenario, Precision precision) {
     scenario.v_cache = Array(precision.cache, {pages, page_size, kv_heads, v_dim},
                              spec.v_layout.value_or(spec.layout));
   }
+  if (latent) scenario.v_cache = scenario.k_cache.slice(3, 0, v_dim);
 }
 
 struct Slot {
@@ -133,8 +134,9 @@ struct Slot {
 /// Each slot that some query sees, once. Also counts their bytes.
 std::vector<Slot> find_live_slots(Scenario& scenario) {
   const Case& spec = scenario.spec;
-  const std::int64_t slot_bytes =
-      std::int64_t{spec.heads.kv} * (spec.dims.qk + spec.dims.v) * size_of(spec.precision->cache);
+  const std::int64_t slot_bytes = std::int64_t{spec.heads.kv} *
+                                  (spec.dims.qk + (spec.dims.latent ? 0 : spec.dims.v)) *
+                                  size_of(spec.precision->cache);
   std::vector<Slot> slots;
   std::vector<bool> seen(scenario.k_cache.size(0) * spec.page_size);
   for (const Request& request : spec.requests) {

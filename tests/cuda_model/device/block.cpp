@@ -37,6 +37,21 @@ bool Block::sync(bool vote) {
   return had_vote_;
 }
 
+void Block::sync_some(int name, int threads) {
+  if (name < 1 || name > 15 || threads % kWarpThreads != 0) {
+    fault("barrier ", name, " for ", threads, " threads does not exist");
+  }
+  NamedBarrier& barrier = named_barriers_[name];
+  if (barrier.arrived == 0) barrier.expected = threads;
+  if (barrier.expected != threads) fault("threads disagree on the size of barrier ", name);
+  if (++barrier.arrived < threads) {
+    return scheduler.wait(barrier.waiters, [=] { return text("the rest at barrier ", name); });
+  }
+  barrier.arrived = 0;
+  scheduler.wake(barrier.waiters);
+  scheduler.yield();
+}
+
 // As in the hardware, the barrier does not wait for threads that have exited.
 void Block::release_if_all_synced() {
   if (synced_ + exited_ < grid.threads) return;
@@ -77,6 +92,7 @@ int block_threads() { return block().grid.threads; }
 void trap() { cuda_model::fault("executes trap"); }
 void sync_block() { block().sync(false); }
 bool sync_block_any(bool vote) { return block().sync(vote); }
+void sync_some(int name, int threads) { block().sync_some(name, threads); }
 void wait_for_prior_kernel() { block().grid.waited_for_prior_kernel = true; }
 
 }  // namespace trunkline::ptx

@@ -32,6 +32,7 @@ class Block {
 
   /// Returns whether any thread voted.
   bool sync(bool vote);
+  void sync_some(int name, int threads);
 
   // Those of the running thread.
   Warp& warp() { return warps_[scheduler.thread() / kWarpThreads]; }
@@ -46,12 +47,19 @@ class Block {
   std::deque<MBarrier> barriers;
 
  private:
+  struct NamedBarrier {
+    int expected = 0;
+    int arrived = 0;
+    ThreadSet waiters;
+  };
+
   void release_if_all_synced();
   void check_exit() const;
 
   std::vector<Warp> warps_;
   std::map<int, Warpgroup> warpgroups_;  // maps, so that kernels with no use for them pay nothing
   std::map<int, CopyQueue> copies_;
+  std::map<int, NamedBarrier> named_barriers_;
   int exited_ = 0;
   int synced_ = 0;
   bool has_vote_ = false;

@@ -35,6 +35,7 @@ uint32_t shared_address(const void* pointer);
 
 void sync_block();
 bool sync_block_any(bool vote);
+void sync_some(int name, int threads);
 void sync_warp();
 uint32_t ballot(bool vote);
 

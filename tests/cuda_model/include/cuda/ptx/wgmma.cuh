@@ -49,4 +49,9 @@ void wgmma_from_registers(float* d, const uint32_t* a, uint64_t b) {
   cuda_model::wgmma({cuda_model::kFormatOf<T>, kN, 0, b, cuda_model::Major::mn, true}, d, a);
 }
 
+template <class T, int kN>
+void wgmma_from_registers_by_rows(float* d, const uint32_t* a, uint64_t b, bool accumulate) {
+  cuda_model::wgmma({cuda_model::kFormatOf<T>, kN, 0, b, cuda_model::Major::k, accumulate}, d, a);
+}
+
 }  // namespace trunkline::ptx
