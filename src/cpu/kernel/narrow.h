@@ -75,6 +75,13 @@ class NarrowLoop {
   static constexpr int kQueryBand = kRows * kKeyVectors<Math>;
   static constexpr int kOutputBand = kRows * 2;
 
+  /// For a product that is unrolled whole, which the compiler would reorder until it spills.
+  struct InOrder {
+    TL_INLINE static Floats dot(Floats sum, Floats a, Floats b) {
+      return in_register(Math::dot(sum, a, b));
+    }
+  };
+
   /// A block of rows under one head.
   struct Unit {
     Floats scores[kScoreVectors];
@@ -130,12 +137,12 @@ class NarrowLoop {
   TL_NOINLINE void score(const Tile& tile, const Prefetcher& ahead) {
     constexpr int kVectors = lesser(kAccumulators / kLanes, kScoreVectors);
     Prefetcher prefetcher = ahead;
-    for (int first = 0; first < kScoreVectors; first += kVectors) {
-      const Floats* q = q_;
-      Unit* unit = units_;
-      for (int head = 0; head < heads_; ++head) {
-        for (int block = 0; block < blocks_; ++block, ++unit, q += key_bands_ * kQueryBand) {
-          dot_rows<kVectors>(unit->scores + first, q, tile, first * kTokens, head, prefetcher);
+    // A block at a time, so that its q stays in the L1 however many rows and dims there are.
+    for (int block = 0; block < blocks_; ++block) {
+      for (int first = 0; first < kScoreVectors; first += kVectors) {
+        for (int head = 0, unit = block; head < heads_; ++head, unit += blocks_) {
+          dot_rows<kVectors>(units_[unit].scores + first, q_ + unit * key_bands_ * kQueryBand, tile,
+                             first * kTokens, head, prefetcher);
         }
       }
     }
@@ -151,14 +158,22 @@ class NarrowLoop {
       const int64_t offset = head * (is_of_values ? problem_.v : problem_.k).head_stride;
       const Floats* part = q + first_band * kQueryBand;
       for_each_band(dim, [&](int64_t band, auto dims) TL_LAMBDA {
-        TL_UNROLL for (int token = 0; token < kVectors * kTokens; ++token) {
-          Floats k[kKeyVectors<Math>];
-          fetch_for<1>(token, prefetcher);
-          Math::load_key(keys[token] + (offset + band * kBandDims), dims, k);
+        TL_UNROLL for (int first = 0; first < kVectors * kTokens; first += 2) {
+          // Two tokens at a time, so that q is loaded once for both where it lacks registers.
+          Floats k[2][kKeyVectors<Math>];
+          TL_UNROLL for (int j = 0; j < 2; ++j) {
+            fetch_for<1>(first + j, prefetcher);
+            Math::load_key(keys[first + j] + (offset + band * kBandDims), dims, k[j]);
+          }
           TL_UNROLL for (int i = 0; i < kQueryBand; ++i) {
-            const int row = i / kKeyVectors<Math>;
-            Floats& sum = sums[token / kTokens][row * kTokens + token % kTokens];
-            sum = Math::dot(sum, part[band * kQueryBand + i], k[i % kKeyVectors<Math>]);
+            const int row = i % kRows;
+            const int half = i / kRows;
+            const Floats of_q =
+                in_register(part[band * kQueryBand + row * kKeyVectors<Math> + half]);
+            TL_UNROLL for (int token = first; token < first + 2; ++token) {
+              Floats& sum = sums[token / kTokens][row * kTokens + token % kTokens];
+              sum = Math::dot(sum, of_q, k[token - first][half]);
+            }
           }
         }
       });
@@ -221,7 +236,7 @@ class NarrowLoop {
     constexpr int kSteps = kSweep / Math::kPack;
     constexpr int kStepsPerVector = kTokens / Math::kPack;
     const auto add = [&]<int kBands>(int64_t first, Constant<kBands>, auto dims) TL_LAMBDA {
-      add_values<Math, kSteps, kRows, kBands, kOutputBand>(
+      add_values<InOrder, kSteps, kRows, kBands, kOutputBand>(
           o + first * kOutputBand, kSteps, [&](int row) TL_LAMBDA { return decay[row * kTokens]; },
           [&](int row, int64_t step) TL_LAMBDA {
             return weights[(step / kStepsPerVector * kRows + row) * kStepsPerVector +

@@ -94,6 +94,15 @@ TL_INLINE Floats permute(Floats a, Floats b) {
   return detail::permute<kSource>(a, b, detail::EachLane{});
 }
 
+/// With AVX2's few registers, keeps the compiler from moving the making of a value, or from loading
+/// it again for each use.
+TL_INLINE Floats in_register(Floats x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  asm volatile("" : "+v"(x));
+#endif
+  return x;
+}
+
 /// Where either is NaN, `a`.
 TL_INLINE Floats max(Floats a, Floats b) { return b > a ? b : a; }
 
