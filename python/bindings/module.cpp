@@ -47,11 +47,27 @@ std::optional<Borrowed> borrow_optional(const char* name, nb::handle source, Acc
 
 struct BorrowedInputs {
   Borrowed q, k_cache, v_cache;
+  std::optional<Borrowed> q_rope, k_rope_cache;
 
   explicit BorrowedInputs(const nb::tuple& arrays)
-      : q("q", arrays[0]), k_cache("k_cache", arrays[1]), v_cache("v_cache", arrays[2]) {}
+      : q("q", arrays[0]),
+        k_cache("k_cache", arrays[1]),
+        v_cache("v_cache", arrays[2]),
+        q_rope(borrow_optional("q_rope", arrays[3], Access::read)),
+        k_rope_cache(borrow_optional("k_rope_cache", arrays[4], Access::read)) {
+    // The C++ API has no way to give just one, and so no check for it.
+    if (q_rope.has_value() != k_rope_cache.has_value()) {
+      throw std::invalid_argument(
+          q_rope ? "k_rope_cache is None, but q_rope is given. Pass both or neither."
+                 : "q_rope is None, but k_rope_cache is given. Pass both or neither.");
+    }
+  }
 
-  Inputs views() const { return {q.view(), k_cache.view(), v_cache.view()}; }
+  Inputs views() const {
+    Inputs inputs{q.view(), k_cache.view(), v_cache.view()};
+    if (q_rope && k_rope_cache) inputs.rope = {q_rope->view(), k_rope_cache->view()};
+    return inputs;
+  }
 };
 
 struct BorrowedBatch {
@@ -119,17 +135,15 @@ void bind_plan(nb::module_& module) {
              const WithoutGil released;
              self.plan.update(requests.views(), as_stream(stream));
            })
-      .def(
-          "run",
-          [](PlanAndWorkspace& self, const nb::tuple& inputs, const nb::tuple& outputs,
-             nb::handle scale, std::uintptr_t stream) {
-            const BorrowedInputs in(inputs);
-            const BorrowedOutputs out(outputs);
-            const RunOptions options = read_run_options(scale);
-            const WithoutGil released;
-            self.plan.run(in.views(), out.views(), options, as_stream(stream));
-          },
-          "inputs"_a, "outputs"_a, "scale"_a.none(), "stream"_a)
+      .def("run",
+           [](PlanAndWorkspace& self, const nb::tuple& inputs, const nb::tuple& outputs,
+              const nb::tuple& run_options, std::uintptr_t stream) {
+             const BorrowedInputs in(inputs);
+             const BorrowedOutputs out(outputs);
+             const RunOptions options = read_run_options(run_options);
+             const WithoutGil released;
+             self.plan.run(in.views(), out.views(), options, as_stream(stream));
+           })
       .def("check", &ask<&Plan::check>)
       .def("stats", &ask<&Plan::stats>)
       .def("describe", &ask<&Plan::describe>);
@@ -142,20 +156,18 @@ void bind_calls(nb::module_& module) {
                                       BorrowedPlanOptions(options).options);
              });
 
-  module.def(
-      "paged_attention",
-      [](const nb::tuple& inputs, const nb::tuple& batch, const nb::tuple& outputs,
-         const nb::tuple& options, nb::handle scale, std::uintptr_t stream) {
-        const BorrowedInputs in(inputs);
-        const BorrowedBatch requests(batch);
-        const BorrowedOutputs out(outputs);
-        const BorrowedPlanOptions chosen(options);
-        const RunOptions run_options = read_run_options(scale);
-        const WithoutGil released;
-        paged_attention(in.views(), requests.views(), out.views(), chosen.options, run_options,
-                        as_stream(stream));
-      },
-      "inputs"_a, "batch"_a, "outputs"_a, "options"_a, "scale"_a.none(), "stream"_a);
+  module.def("paged_attention", [](const nb::tuple& inputs, const nb::tuple& batch,
+                                   const nb::tuple& outputs, const nb::tuple& plan_options,
+                                   const nb::tuple& run_options, std::uintptr_t stream) {
+    const BorrowedInputs in(inputs);
+    const BorrowedBatch requests(batch);
+    const BorrowedOutputs out(outputs);
+    const BorrowedPlanOptions chosen(plan_options);
+    const RunOptions options = read_run_options(run_options);
+    const WithoutGil released;
+    paged_attention(in.views(), requests.views(), out.views(), chosen.options, options,
+                    as_stream(stream));
+  });
 
   module.def("merge", [](const nb::tuple& parts, const nb::tuple& outputs, std::uintptr_t stream) {
     const Borrowed outs("outs", parts[0]);

@@ -20,6 +20,12 @@ T read(const char* name, nb::handle value, const char* expected) {
   return option;
 }
 
+template <class T>
+std::optional<T> read_optional(const char* name, nb::handle value, const char* expected) {
+  if (value.is_none()) return std::nullopt;
+  return read<T>(name, value, expected);
+}
+
 bool read_flag(const char* name, nb::handle value) {
   // None would be false, though some flags default to true.
   if (value.is_none()) refuse<TypeError>(name, value, "True or False");
@@ -49,12 +55,12 @@ int read_integer(const char* name, nb::handle value) {
 }
 
 std::string read_name(const char* name, nb::handle value, const char* expected) {
-  return value.is_none() ? "" : read<std::string>(name, value, expected);
+  return read_optional<std::string>(name, value, expected).value_or("");
 }
 
-RunOptions read_run_options(nb::handle scale) {
-  if (scale.is_none()) return {};
-  return {read<double>("scale", scale, "a number, or None for 1 / sqrt(qk_dim)")};
+RunOptions read_run_options(const nb::tuple& values) {
+  return {.scale =
+              read_optional<double>("scale", values[0], "a number, or None for 1 / sqrt(qk_dim)")};
 }
 
 BorrowedPlanOptions::BorrowedPlanOptions(const nb::tuple& values)

@@ -17,7 +17,8 @@ int read_integer(const char* name, nb::handle value);
 /// None gives the empty string, which stands for the default.
 std::string read_name(const char* name, nb::handle value, const char* expected);
 
-RunOptions read_run_options(nb::handle scale);
+/// `values` are in the order of the fields of `RunOptions`.
+RunOptions read_run_options(const nb::tuple& values);
 
 struct BorrowedPlanOptions {
   /// `values` are in the order of the fields of `PlanOptions`.

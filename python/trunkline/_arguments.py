@@ -1,4 +1,8 @@
-"""Arguments in the groups that the extension takes, which mirror the structs of the C++ API."""
+"""Arguments in the groups that the extension takes, which mirror the structs of the C++ API.
+
+A run's arrays, optional ones included, form `inputs`. Its numbers need no conversion, so they go as
+a plain tuple in the order of `RunOptions`.
+"""
 
 from typing import TypeAlias
 
@@ -7,12 +11,16 @@ from trunkline._arrays import KINDS, Array, export, export_indices
 Group: TypeAlias = tuple[object, ...]
 
 
-def inputs(q: Array, k_cache: Array, v_cache: Array) -> Group:
+def inputs(
+    q: Array, k_cache: Array, v_cache: Array, q_rope: Array | None, k_rope_cache: Array | None
+) -> Group:
     # Here and in `outputs`, which run for every layer, `export` is spelled out to save its calls.
     return (
         KINDS[type(q)].export("q", q),
         KINDS[type(k_cache)].export("k_cache", k_cache),
         KINDS[type(v_cache)].export("v_cache", v_cache),
+        None if q_rope is None else export("q_rope", q_rope),
+        None if k_rope_cache is None else export("k_rope_cache", k_rope_cache),
     )
 
 

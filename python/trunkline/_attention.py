@@ -67,6 +67,8 @@ def paged_attention(
     block_table: Array,
     seq_lens: Array,
     *,
+    q_rope: Array | None = None,
+    k_rope_cache: Array | None = None,
     cu_seqlens_q: Array | None = None,
     page_indptr: Array | None = None,
     scale: float | None = None,
@@ -88,13 +90,17 @@ def paged_attention(
         q: [tokens, q_heads, qk_dim].
         k_cache: [pages, page_size, kv_heads, qk_dim]. Any strides work without a copy, if the
             last dimension is contiguous.
-        v_cache: [pages, page_size, kv_heads, v_dim].
+        v_cache: [pages, page_size, kv_heads, v_dim]. For latent attention (MLA), the view
+            `k_cache[..., :v_dim]`; each row is then read once.
         block_table: [batch, max_pages], int32 or int64. Entries that no query sees are ignored.
         seq_lens: [batch], including the query tokens, which are the last of their sequence.
+        q_rope: [tokens, q_heads, rope_dim], for MLA whose rotary part lies apart. A score is then
+            q.k + q_rope.k_rope, and `v_cache` must be `k_cache` itself.
+        k_rope_cache: [pages, page_size, kv_heads, rope_dim]. Give it with `q_rope`.
         cu_seqlens_q: [batch + 1], where each request's tokens start in q. None: one token each.
         page_indptr: [batch + 1]. With it, `block_table` is a vector, and request i's pages are
             its entries from page_indptr[i] up to page_indptr[i + 1] (CSR).
-        scale: Multiplies q.k. None: 1 / sqrt(qk_dim).
+        scale: Multiplies the scores. None: 1 / sqrt(qk_dim + rope_dim).
         causal: Whether a query is kept from seeing later tokens.
         window: A query at position p sees keys p - left to p + right. -1 is no bound.
         share: False reads every request's pages separately.
@@ -115,17 +121,19 @@ def paged_attention(
         ValueError, TypeError: For a bad argument. Nothing has been written. A bad length, page id
             or offset that lies on a GPU cannot raise: its rows come out NaN.
     """
+    layer = q, k_cache, v_cache, q_rope, k_rope_cache
     tables = block_table, seq_lens, cu_seqlens_q, page_indptr
     choices = share, causal, window, num_splits, batch_invariant, sm_margin
+    run_options = (scale,)
     if _is_traced() and _is_tensor(q):
         return _torch_ops().paged_attention(
-            (q, k_cache, v_cache), tables, choices, workspace, scale, out, return_lse
+            layer, tables, choices, workspace, run_options, out, return_lse
         )
-    inputs, batch = _arguments.inputs(q, k_cache, v_cache), _arguments.batch(*tables)
+    inputs, batch = _arguments.inputs(*layer), _arguments.batch(*tables)
     options = _arguments.plan_options(*choices, None, workspace)
 
     def call(outputs: _arguments.Group) -> None:
-        _core.paged_attention(inputs, batch, outputs, options, scale, _arguments.stream(q))
+        _core.paged_attention(inputs, batch, outputs, options, run_options, _arguments.stream(q))
 
     return _with_outputs(call, "q", q, _out_shape(q, v_cache), out, return_lse)
 
@@ -144,21 +152,24 @@ class Plan:
         k_cache: Array,
         v_cache: Array,
         *,
+        q_rope: Array | None = None,
+        k_rope_cache: Array | None = None,
         scale: float | None = None,
         out: Array | None = None,
         return_lse: bool = False,
     ) -> Array:
         """Attention for one layer. Arguments and result are as in `paged_attention`."""
+        layer, options = (q, k_cache, v_cache, q_rope, k_rope_cache), (scale,)
         if self._handle is not None and _is_traced() and _is_tensor(q):
-            return _torch_ops().run(self._handle, (q, k_cache, v_cache), scale, out, return_lse)
-        inputs = _arguments.inputs(q, k_cache, v_cache)
+            return _torch_ops().run(self._handle, layer, options, out, return_lse)
+        inputs = _arguments.inputs(*layer)
         if out is not None and not return_lse:  # an engine's call for each layer, so kept short
-            self._core.run(inputs, _arguments.outputs(out, None), scale, self._stream())
+            self._core.run(inputs, _arguments.outputs(out, None), options, self._stream())
             KINDS[type(out)].mark_written(out)
             return out
 
         def call(outputs: _arguments.Group) -> None:
-            self._core.run(inputs, outputs, scale, self._stream())
+            self._core.run(inputs, outputs, options, self._stream())
 
         return _with_outputs(call, "q", q, _out_shape(q, v_cache), out, return_lse)
 
@@ -207,6 +218,8 @@ def plan(
     block_table: Array,
     seq_lens: Array,
     *,
+    q_rope: Array | None = None,
+    k_rope_cache: Array | None = None,
     cu_seqlens_q: Array | None = None,
     page_indptr: Array | None = None,
     causal: bool = True,
@@ -220,8 +233,8 @@ def plan(
 ) -> Plan:
     """Finds the sharing in a batch and schedules it, once for all layers with the same mask.
 
-    Of q and the caches, only the shapes, dtypes and device are read. The plan keeps its own copy
-    of the table. The arguments are as in `paged_attention`, and:
+    Of q and the caches, only the shapes, dtypes and device are read, and whether V is a view of K.
+    The plan keeps its own copy of the table. The arguments are as in `paged_attention`, and:
 
     Args:
         capacity: The largest batch that the plan is to take, as (requests, query tokens) or
@@ -230,9 +243,10 @@ def plan(
         workspace: The plan keeps it alive. It holds nothing between runs, so plans that never
             run at the same time may share it.
     """
+    layer = q, k_cache, v_cache, q_rope, k_rope_cache
     tables = block_table, seq_lens, cu_seqlens_q, page_indptr
     options = share, causal, window, num_splits, batch_invariant, sm_margin, capacity, workspace
-    return _untraced(_make_plan, (q, k_cache, v_cache), tables, options)
+    return _untraced(_make_plan, layer, tables, options)
 
 
 def _make_plan(layer: tuple[Array, ...], tables: tuple[Any, ...], options: tuple[Any, ...]) -> Plan:
@@ -252,6 +266,8 @@ def workspace_bytes(
     block_table: Array,
     seq_lens: Array,
     *,
+    q_rope: Array | None = None,
+    k_rope_cache: Array | None = None,
     cu_seqlens_q: Array | None = None,
     page_indptr: Array | None = None,
     causal: bool = True,
@@ -266,11 +282,12 @@ def workspace_bytes(
 
     It follows from their shapes, the options and the capacity, never from the table's values.
     """
+    layer = q, k_cache, v_cache, q_rope, k_rope_cache
     tables = block_table, seq_lens, cu_seqlens_q, page_indptr
     options = share, causal, window, num_splits, batch_invariant, sm_margin, capacity, None
 
     def ask() -> int:
-        inputs, batch = _arguments.inputs(q, k_cache, v_cache), _arguments.batch(*tables)
+        inputs, batch = _arguments.inputs(*layer), _arguments.batch(*tables)
         return _core.workspace_bytes(inputs, batch, _arguments.plan_options(*options))
 
     return _untraced(ask)
@@ -306,7 +323,8 @@ def append(k: Array, v: Array, k_cache: Array, v_cache: Array, slots: Array) -> 
 
     Args:
         k: [tokens, kv_heads, qk_dim].
-        v: [tokens, kv_heads, v_dim].
+        v: [tokens, kv_heads, v_dim]. Where `v_cache` is the view `k_cache[..., :v_dim]`, this must
+            be the view `k[..., :v_dim]`.
         k_cache: [pages, page_size, kv_heads, qk_dim].
         v_cache: [pages, page_size, kv_heads, v_dim].
         slots: [tokens], on the caches' device: page * page_size + offset, or negative to skip

@@ -9,13 +9,16 @@ by traced code, as eager code allocates them, so their shapes, strides and dtype
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, List, TypeVar  # noqa: UP035
+from functools import partial
+from itertools import islice
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from trunkline import _arguments, _core, _handles
 from trunkline._arrays import Array, mark_written, refuse_gradient
+from trunkline._latent_views import hide_view, restore_view
 from trunkline._pooled_inputs import pin_offsets
 
 __all__: list[str] = []
@@ -26,7 +29,7 @@ if torch.__version__ < "2.6":
         "Install 2.6 or later, or call trunkline outside torch.compile."
     )
 
-_Layer = tuple[Tensor, Tensor, Tensor]
+_Group = tuple[Any, ...]
 _Kernel = TypeVar("_Kernel", bound=Callable[..., None])
 
 _library = torch.library.Library("trunkline", "DEF")  # type: ignore[no-untyped-call]
@@ -44,115 +47,140 @@ _KEEP_STRIDES = _tags("needs_exact_strides", "needs_fixed_stride_order")[:1]
 _NEVER_RECORD = _tags("cudagraph_unsafe")
 
 
+# The groups of `_arguments`, in a schema's words. An operator takes their members one by one.
+_INPUTS = "Tensor q", "Tensor k_cache", "Tensor v_cache", "Tensor? q_rope", "Tensor? k_rope_cache"
+_BATCH = "Tensor block_table", "Tensor seq_lens", "Tensor? cu_seqlens_q", "Tensor? page_indptr"
+_OUTPUTS = "Tensor(o!) out", "Tensor(l!)? lse"
+_RUN_OPTIONS = ("float? scale",)
+_PLAN_OPTIONS = (
+    "bool share",
+    "bool causal",
+    "SymInt[] window",
+    "SymInt num_splits",
+    "bool batch_invariant",
+    "SymInt sm_margin",
+)
+_NEW_TOKENS = "Tensor k", "Tensor v"
+_WRITTEN_CACHES = "Tensor(k!) k_cache", "Tensor(v!) v_cache"
+# Both of a plan's operators claim to write to its handle. That chains them, each to the one before,
+# so that the compiler can neither reorder, merge nor drop them.
+_HANDLE = "Tensor(h!) handle"
+
+_INPUT_NAMES = tuple(parameter.split()[-1] for parameter in _INPUTS)
+
+
 def _operator(
-    name: str, writes: Sequence[str], tags: tuple[torch.Tag, ...] = ()
+    name: str, *parameters: str | tuple[str, ...], tags: tuple[torch.Tag, ...] = ()
 ) -> Callable[[_Kernel], _Kernel]:
+    """The kernel gets one argument for each of `parameters`: a value, or a group's tuple."""
+    schema = ", ".join(each if isinstance(each, str) else ", ".join(each) for each in parameters)
+
     def register(kernel: _Kernel) -> _Kernel:
-        schema = torch.library.infer_schema(kernel, mutates_args=writes)
+        def regroup(*arguments: object) -> None:
+            rest = iter(arguments)
+            kernel(
+                *[
+                    next(rest) if isinstance(each, str) else tuple(islice(rest, len(each)))
+                    for each in parameters
+                ]
+            )
+
         all_tags = (torch.Tag.pt2_compliant_tag, *_KEEP_STRIDES, *tags)
-        torch.library.define(f"trunkline::{name}", schema, lib=_library, tags=all_tags)
-        torch.library.impl(f"trunkline::{name}", ("cpu", "cuda"), kernel, lib=_library)
+        torch.library.define(f"trunkline::{name}", f"({schema}) -> ()", lib=_library, tags=all_tags)
+        torch.library.impl(f"trunkline::{name}", ("cpu", "cuda"), regroup, lib=_library)
         torch.library.register_fake(f"trunkline::{name}", lambda *_: None, lib=_library)
         return kernel
 
     return register
 
 
-def _mark_written(*tensors: Tensor | None) -> None:
+torch.library.define("trunkline::_hide_view", "(Tensor k, Tensor(v) v) -> Tensor(v)", lib=_library)
+torch.library.impl("trunkline::_hide_view", "CompositeImplicitAutograd", hide_view, lib=_library)
+
+
+def _inputs(q: Tensor, k_cache: Tensor, v_cache: Tensor, *others: Tensor | None) -> _Group:
+    return _arguments.inputs(q, k_cache, restore_view(k_cache, v_cache), *others)
+
+
+def _mark_written(tensors: _Group) -> None:
     for tensor in tensors:
         if tensor is not None:
             mark_written(tensor)
 
 
-@_operator("paged_attention", writes=["out", "lse", "workspace"])
+@_operator(
+    "paged_attention",
+    _INPUTS,
+    _BATCH,
+    _OUTPUTS,
+    _RUN_OPTIONS,
+    _PLAN_OPTIONS,
+    "Tensor(w!)? workspace",
+)
 def _paged_attention_kernel(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    block_table: Tensor,
-    seq_lens: Tensor,
-    cu_seqlens_q: Tensor | None,
-    page_indptr: Tensor | None,
-    out: Tensor,
-    lse: Tensor | None,
-    scale: float | None,
-    share: bool,
-    causal: bool,
-    window: List[int],  # noqa: UP006 (the only spelling that PyTorch 2.6 reads)
-    num_splits: int,
-    batch_invariant: bool,
-    sm_margin: int,
+    layer: _Group,
+    batch: _Group,
+    results: _Group,
+    run_options: _Group,
+    plan_options: _Group,
     workspace: Tensor | None,
 ) -> None:
+    options: _Group = *plan_options, None, workspace
     _core.paged_attention(
-        _arguments.inputs(q, k_cache, v_cache),
-        _arguments.batch(block_table, seq_lens, cu_seqlens_q, page_indptr),
-        _arguments.outputs(out, lse),
-        _arguments.plan_options(
-            share, causal, window, num_splits, batch_invariant, sm_margin, None, workspace
-        ),
-        scale,
-        _arguments.stream(q),
+        _inputs(*layer),
+        _arguments.batch(*batch),
+        _arguments.outputs(*results),
+        _arguments.plan_options(*options),
+        run_options,
+        _arguments.stream(layer[0]),
     )
-    _mark_written(out, lse)
+    _mark_written(results)
 
 
-# Both of a plan's operators claim to write to its handle. That chains them, each to the one before,
-# so that the compiler can neither reorder, merge nor drop them.
-@_operator("run", writes=["handle", "out", "lse"], tags=_NEVER_RECORD)
-def _run_kernel(
-    handle: Tensor,
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    out: Tensor,
-    lse: Tensor | None,
-    scale: float | None,
-) -> None:
-    entry, inputs = _handles.find(handle), _arguments.inputs(q, k_cache, v_cache)
-    entry.plan.run(inputs, _arguments.outputs(out, lse), scale, entry.stream())
-    _mark_written(out, lse)
-
-
-@_operator("update", writes=["handle"], tags=_NEVER_RECORD)
-def _update_kernel(
-    handle: Tensor,
-    block_table: Tensor,
-    seq_lens: Tensor,
-    cu_seqlens_q: Tensor | None,
-    page_indptr: Tensor | None,
-) -> None:
+@_operator("run", _HANDLE, _INPUTS, _OUTPUTS, _RUN_OPTIONS, tags=_NEVER_RECORD)
+def _run_kernel(handle: Tensor, layer: _Group, results: _Group, options: _Group) -> None:
     entry = _handles.find(handle)
-    batch = _arguments.batch(block_table, seq_lens, cu_seqlens_q, page_indptr)
-    entry.plan.update(batch, entry.stream())
+    entry.plan.run(_inputs(*layer), _arguments.outputs(*results), options, entry.stream())
+    _mark_written(results)
 
 
-@_operator("merge", writes=["out", "lse"])
-def _merge_kernel(outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor) -> None:
-    _core.merge(_arguments.parts(outs, lses), _arguments.outputs(out, lse), _arguments.stream(outs))
-    _mark_written(out, lse)
+@_operator("update", _HANDLE, _BATCH, tags=_NEVER_RECORD)
+def _update_kernel(handle: Tensor, batch: _Group) -> None:
+    entry = _handles.find(handle)
+    entry.plan.update(_arguments.batch(*batch), entry.stream())
 
 
-def _append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
-    _core.append(_arguments.appended(k, v, k_cache, v_cache, slots), _arguments.stream(k_cache))
+@_operator("merge", "Tensor outs", "Tensor lses", _OUTPUTS)
+def _merge_kernel(outs: Tensor, lses: Tensor, results: _Group) -> None:
+    _core.merge(_arguments.parts(outs, lses), _arguments.outputs(*results), _arguments.stream(outs))
+    _mark_written(results)
 
 
-@_operator("append", writes=["k_cache", "v_cache"])
-def _append_kernel(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
-    _append(k, v, k_cache, v_cache, slots)
-    _mark_written(k_cache, v_cache)
+def _append(new: _Group, caches: _Group, slots: Tensor) -> None:
+    arrays = new[0], restore_view(*new), caches[0], restore_view(*caches), slots
+    _core.append(_arguments.appended(*arrays), _arguments.stream(caches[0]))
 
 
-@_operator("_fence", writes=["k_cache", "v_cache"])
-def _fence_kernel(k_cache: Tensor, v_cache: Tensor, after: Tensor | None) -> None:
+@_operator("append", _NEW_TOKENS, _WRITTEN_CACHES, "Tensor slots")
+def _append_kernel(new: _Group, caches: _Group, slots: Tensor) -> None:
+    _append(new, caches, slots)
+    _mark_written(caches)
+
+
+@_operator("_fence", _WRITTEN_CACHES, "Tensor? after")
+def _fence_kernel(caches: _Group, after: Tensor | None) -> None:
     pass
 
 
-@_operator("_append_unseen", writes=["done"])
-def _append_unseen_kernel(
-    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, done: Tensor
-) -> None:
-    _append(k, v, k_cache, v_cache, slots)
+@_operator(
+    "_append_unseen",
+    _NEW_TOKENS,
+    ("Tensor k_cache", "Tensor v_cache"),
+    "Tensor slots",
+    "Tensor(d!) done",
+)
+def _append_unseen_kernel(new: _Group, caches: _Group, slots: Tensor, done: Tensor) -> None:
+    _append(new, caches, slots)
 
 
 def _append_between_fences(
@@ -165,10 +193,13 @@ def _append_between_fences(
     So the write claims only to read, between two fences that claim to write. The first gives it
     memory that no earlier reader still needs, and later readers wait for the second.
     """
+    v, v_cache = hide_view(k, v), hide_view(k_cache, v_cache)
+    # Not the views, which aot_eager would rebuild in a copy of their base that lacks its offset.
+    bases = [cache if cache._base is None else cache._base for cache in (k_cache, v_cache)]
     done = k_cache.new_empty(1)
-    torch.ops.trunkline._fence(k_cache, v_cache, None)
+    torch.ops.trunkline._fence(*bases, None)
     torch.ops.trunkline._append_unseen(k, v, k_cache, v_cache, slots, done)
-    torch.ops.trunkline._fence(k_cache, v_cache, done)
+    torch.ops.trunkline._fence(*bases, done)
 
 
 torch.library.impl(
@@ -214,39 +245,44 @@ def _with_outputs(
 
 
 def _attend(
-    call: Callable[[Tensor, Tensor | None], None],
-    layer: _Layer,
+    call: Callable[[_Group, Tensor, Tensor | None], None],
+    layer: _Group,
     out: Tensor | None,
     return_lse: bool,
 ) -> Any:
-    q, k_cache, v_cache = layer
-    _refuse_gradients(q=q, k_cache=k_cache, v_cache=v_cache, out=out)
-    return _with_outputs(call, q, q.shape[:2] + v_cache.shape[-1:], out, return_lse)
+    q, k_cache, v_cache, *others = layer
+    _refuse_gradients(**{name: layer[i] for i, name in enumerate(_INPUT_NAMES)}, out=out)
+    inputs = q, k_cache, torch.ops.trunkline._hide_view(k_cache, v_cache), *others
+    return _with_outputs(
+        partial(call, inputs), q, q.shape[:2] + v_cache.shape[-1:], out, return_lse
+    )
 
 
 def paged_attention(
-    layer: _Layer,
+    layer: _Group,
     batch: Sequence[Array | None],
-    options: Sequence[object],
+    plan_options: _Group,
     workspace: Tensor | None,
-    scale: float | None,
+    run_options: _Group,
     out: Tensor | None,
     return_lse: bool,
 ) -> Any:
     tables = [_indices(array) for array in batch]
     scratch = None if workspace is None else _stand_in(workspace)
 
-    def call(result: Tensor, lse: Array) -> None:
-        torch.ops.trunkline.paged_attention(*layer, *tables, result, lse, scale, *options, scratch)
+    def call(inputs: _Group, result: Tensor, lse: Array) -> None:
+        torch.ops.trunkline.paged_attention(
+            *inputs, *tables, result, lse, *run_options, *plan_options, scratch
+        )
 
     return _attend(call, layer, out, return_lse)
 
 
 def run(
-    handle: Tensor, layer: _Layer, scale: float | None, out: Tensor | None, return_lse: bool
+    handle: Tensor, layer: _Group, options: _Group, out: Tensor | None, return_lse: bool
 ) -> Any:
-    def call(result: Tensor, lse: Array) -> None:
-        torch.ops.trunkline.run(handle, *layer, result, lse, scale)
+    def call(inputs: _Group, result: Tensor, lse: Array) -> None:
+        torch.ops.trunkline.run(handle, *inputs, result, lse, *options)
 
     return _attend(call, layer, out, return_lse)
 

@@ -23,6 +23,9 @@ class Batch(NamedTuple):
     def tables(self):
         return self[3:]
 
+    def with_latent(self, v_dim):
+        return self._replace(v_cache=self.k_cache[..., :v_dim])
+
 
 def make_batch(
     trunk=512,
@@ -53,6 +56,11 @@ def make_batch(
 
     q = rng.standard_normal((tokens or len(lengths), heads[0], dim), np.float32)
     return Batch(q.astype(dtype), *caches.astype(dtype), table, lengths)
+
+
+def make_latent_batch(*arguments, heads=(16, 1), dims=(576, 512), **options):
+    batch = make_batch(*arguments, heads=heads, dim=dims[0], **options)
+    return batch.with_latent(dims[1])
 
 
 def to_csr(batch):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import trunkline as tl
-from batches import Batch, make_batch, problems, reference
+from batches import Batch, make_batch, make_latent_batch, problems, reference
 from tensors import to_numpy, to_torch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -48,10 +48,11 @@ def assert_accurate(batch, device, **mask):
     floor = rounding * np.abs(expected).max(axis=(1, 2))
     allowed = 2 * errors(plain_pytorch(batch, device, **mask)) + floor
 
+    tensors = to_torch(batch, device)
     for isa in tl.info().isas if device == "cpu" else [""]:
         tl.set_isa(isa)
-        plan = tl.plan(*to_torch(batch, device), **mask)
-        out, lse = plan.run(*to_torch(batch, device).layer, return_lse=True)
+        plan = tl.plan(*tensors, **mask)
+        out, lse = plan.run(*tensors.layer, return_lse=True)
         assert plan.stats.shared_nodes > 0
         assert (errors(to_numpy(out)) <= allowed).all(), isa
         np.testing.assert_allclose(to_numpy(lse), expected_lse, rtol=5e-6, atol=5e-6, err_msg=isa)
@@ -59,6 +60,11 @@ def assert_accurate(batch, device, **mask):
 
 def test_random_decode(device, dtype):
     assert_accurate(make_batch(2048, range(1, 200, 9), dtype=dtype, dim=128), device)
+
+
+def test_latent_with_several_query_tokens(device, dtype):
+    batch = make_latent_batch(2048, range(3, 200, 17), tokens=15, heads=(2, 1), dtype=dtype)
+    assert_accurate(batch, device, cu_seqlens_q=[0, 3, *range(5, 16)])
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import trunkline as tl
-from batches import make_batch
+from batches import make_batch, make_latent_batch
 from tensors import to_torch
 from trunkline import torch_ops  # noqa: F401 (registers the operators)
 from trunkline._arrays import KINDS
@@ -225,6 +225,54 @@ def test_one_function_writes_to_each_layer_of_a_pool(device, split, dynamic):
     assert_same(results(compiled(layer, "inductor", dynamic=dynamic)), results(layer))
 
 
+@pytest.mark.parametrize(
+    ("backend", "dynamic"),
+    [("eager", False), ("aot_eager", False), ("aot_eager", True), ("inductor", False)],
+)
+@pytest.mark.parametrize("split", SPLITS)
+def test_a_latent_stays_one_array_in_each_layer_of_a_pool(device, split, backend, dynamic):
+    batch = to_torch(make_latent_batch(64), device)
+    plan, tables, slots = tl.plan(*batch), batch.tables, batch.block_table[:, 4] * 16
+
+    def views(rows):
+        return rows[:, :, None], rows[:, :, None, :512]
+
+    def layer(q, caches):
+        k_cache, v_cache = views(caches) if split == "inside" else caches
+        k = (2 * q.transpose(0, 1)[:1]).transpose(0, 1)
+        tl.append(k, k[..., :512], k_cache, v_cache, slots)
+        return plan.run(q, k_cache, v_cache), tl.paged_attention(q, k_cache, v_cache, *tables)
+
+    def results(function):
+        pool = torch.stack([batch.k_cache[:, :, 0]] * 2)
+        layers = [rows if split == "inside" else views(rows) for rows in (pool[1], pool[0])]
+        return [function(batch.q, caches) for caches in layers], pool
+
+    assert_same(results(compiled(layer, backend, dynamic=dynamic)), results(layer))
+
+
+def test_inductor_keeps_v_a_view_of_a_latent_that_it_computes(device):
+    batch = to_torch(make_latent_batch(64), device)
+
+    def attend(plan, q, latent):
+        latent = (2 * latent.transpose(0, 1)).transpose(0, 1)
+        ckv, kpe = latent.split([512, 64], -1)
+        apart = plan.run(q[..., :512], ckv, ckv, q_rope=q[..., 512:], k_rope_cache=kpe)
+        return plan.run(q, latent, ckv), apart
+
+    arguments = tl.plan(*batch), batch.q, batch.k_cache
+    assert_same(compiled(attend, "inductor")(*arguments), attend(*arguments))
+
+
+@pytest.mark.parametrize("backend", QUICK_BACKENDS)
+def test_a_graph_traced_with_v_in_k_also_serves_a_v_of_its_own(device, backend):
+    batch = batch_on(device)
+    function = compiled(lambda *batch: tl.paged_attention(*batch), backend)
+    for cache in (batch.k_cache, batch.v_cache):
+        each = batch._replace(v_cache=cache[..., :32])
+        assert_same(function(*each), tl.paged_attention(*each))
+
+
 def test_views_of_one_pool_are_refused_if_pytorch_cannot_guard_their_offsets(monkeypatch):
     monkeypatch.delattr(torch._dynamo.variables.TensorVariable, "method_storage_offset", False)
     k, caches = torch.ones(1, 2, 8), torch.zeros(2, 4, 16, 2, 8).unbind()
@@ -254,13 +302,13 @@ def test_a_plan_lives_as_long_as_its_handle_and_no_longer():
     del plan
     gc.collect()
     assert entry() is None
-    torch.ops.trunkline.run(view, *batch.layer, out, None, None)
+    torch.ops.trunkline.run(view, *batch.layer, None, None, out, None, None)
     assert_same(out, tl.paged_attention(*batch))
 
     del view
     _successor = tl.plan(*batch)
     with pytest.raises(ValueError, match="no plan"):
-        torch.ops.trunkline.run(copy, *batch.layer, out, None, None)
+        torch.ops.trunkline.run(copy, *batch.layer, None, None, out, None, None)
 
 
 def test_making_or_inspecting_a_plan_breaks_the_graph(device):
@@ -311,12 +359,12 @@ def test_operators_pass_opcheck(device, name):
     batch = batch_on(device)
     batch = batch._replace(k_cache=batch.k_cache.nan_to_num(), v_cache=batch.v_cache.nan_to_num())
     q, handle = batch.q, tl.plan(*batch)._handle
-    tables = *batch.tables, None, None
+    layer, tables = (*batch.layer, None, None), (*batch.tables, None, None)
     results = torch.zeros_like(q), torch.zeros(3, 8, device=device)
     options = True, True, [-1, -1], 0, False, 0, None
     arguments = {
-        "paged_attention": (*batch.layer, *tables, *results, None, *options),
-        "run": (handle, *batch.layer, *results, 0.2),
+        "paged_attention": (*layer, *tables, *results, None, *options),
+        "run": (handle, *layer, *results, 0.2),
         "update": (handle, *tables),
         "merge": (torch.stack([q, -q]), torch.rand(2, 3, 8, device=device), *results),
         "append": (q[:, :2].clone(), -q[:, :2], *batch.layer[1:], torch.arange(3, device=device)),
