@@ -1,25 +1,20 @@
 """FlashInfer's ways to describe a layer, and the options that trunkline has to refuse."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
+
+from trunkline.compat._refusal import refuse_for
 
 DataType: TypeAlias = str | torch.dtype
 PagedCache: TypeAlias = Tensor | tuple[Tensor, Tensor]
 Layer: TypeAlias = tuple[Tensor, Tensor, Tensor]
 """q, k_cache and v_cache as trunkline takes them."""
 
-
-def refuse(name: str, value: object, feature: str, neutral: object = None) -> None:
-    """Unless `value` is None or `neutral`, which turn the feature off."""
-    is_tensor = isinstance(value, Tensor)
-    if value is not None and (is_tensor or value != neutral):
-        raise NotImplementedError(
-            f"{name} is {'a tensor' if is_tensor else repr(value)}, but trunkline has no "
-            f"{feature}. Pass {neutral!r}, or keep FlashInfer for this layer."
-        )
+refuse = partial(refuse_for, "FlashInfer")
 
 
 def refuse_score_changes(pos_encoding_mode: str, logits_soft_cap: float | None) -> None:

@@ -1,0 +1,15 @@
+"""How every drop-in module turns down a feature that trunkline lacks."""
+
+from torch import Tensor
+
+
+def refuse_for(
+    library: str, name: str, value: object, feature: str, neutral: object = None
+) -> None:
+    """Unless `value` is None or `neutral`, which turn the feature off."""
+    is_tensor = isinstance(value, Tensor)
+    if value is not None and (is_tensor or value != neutral):
+        raise NotImplementedError(
+            f"{name} is {'a tensor' if is_tensor else repr(value)}, but trunkline has no "
+            f"{feature}. Pass {neutral!r}, or keep {library} for this layer."
+        )
