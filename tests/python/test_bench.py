@@ -157,7 +157,8 @@ def varlen_on_the_cpu(q, k, v, q_starts, k_starts, max_q, max_k):
     outs, lses = [], []
     for i in range(len(q_starts) - 1):
         rows, keys = slice(*q_starts[i : i + 2]), slice(*k_starts[i : i + 2])
-        scores = torch.einsum("rhd,thd->hrt", q[rows].float(), k[keys].float()) / math.sqrt(32)
+        scores = torch.einsum("rhd,thd->hrt", q[rows].float(), k[keys].float())
+        scores /= math.sqrt(q.shape[-1])
         outs.append(torch.einsum("hrt,thd->rhd", scores.softmax(2), v[keys].float()))
         lses.append(scores.logsumexp(2))
     return torch.cat(outs).to(q.dtype), torch.cat(lses, 1)
@@ -191,6 +192,41 @@ def test_peers_are_right(name, peer, kernels, monkeypatch):
     contestant = peers.enter_peer(peer, case, devices.Cpu())
     for out in contestant.sweep()[1]:
         assert case.error(contestant.fetch(out)) <= TOLERANCES[contestant.dtype]
+
+
+def assert_latent_peers_are_right(kernels, device, monkeypatch):
+    monkeypatch.setattr(torch_kernels, "kernels_for", lambda *_: kernels)
+    heads = Heads(6, 1, 576, 512, latent=True)
+    case = Case(Forest(requests_of(FORESTS["gaps_in_levels"])), heads, "bfloat16", device.arrays)
+    for peer in race.PEERS:
+        contestant = peers.enter_peer(peer, case, device)
+        assert contestant.kernel == kernels[0].name
+        for out in contestant.sweep()[1]:
+            assert case.error(contestant.fetch(out)) <= TOLERANCES[contestant.dtype]
+
+
+def varlen_with_padded_lse(q, k, v, q_starts, *lengths):
+    out, lse = varlen_on_the_cpu(q, k, v, q_starts, *lengths)
+    by_node = lse.T.split(q_starts.diff().tolist())
+    return out, torch.nn.utils.rnn.pad_sequence(by_node, True, math.nan).mT
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        *torch_kernels.CPU_LATENT_KERNELS,
+        torch_kernels.PaddedVarlen("padded", varlen_with_padded_lse),
+    ],
+    ids=lambda kernel: kernel.name,
+)
+def test_latent_peers_are_right(kernel, monkeypatch):
+    assert_latent_peers_are_right([kernel], devices.Cpu(), monkeypatch)
+
+
+@pytest.mark.parametrize("name", ["matmul", "efficient", "efficient varlen"])
+def test_latent_peers_are_right_on_a_gpu(name, cuda, monkeypatch):
+    kernels = [kernel for kernel in torch_kernels.GPU_LATENT_KERNELS if kernel.name == name]
+    assert_latent_peers_are_right(kernels, torch_gpu.TorchGpu(0), monkeypatch)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
@@ -294,8 +330,9 @@ def test_unequal_dims_get_a_peer_and_alias_only_if_latent(latent, bench):
     assert status == 0
     assert result["distinct_kv_bytes"] == 64 * 2 * (192 if latent else 192 + 128) * 2
     assert result["timings"]["per request"]["correct"]
-    assert "torch per request is scaled_dot_product_attention" in text
-    assert list(result["peers_left_out"]) == ["cascade"]
+    assert result["least_bytes"] == result["distinct_kv_bytes"] + 2 * 4 * (192 + 128) * 2
+    assert ("torch per request is scaled_dot_product_attention" in text) == (not latent)
+    assert list(result["peers_left_out"]) == ([] if latent else ["cascade"])
 
 
 def test_the_library_takes_every_shape_of_the_other_suite():

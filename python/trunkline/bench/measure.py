@@ -40,6 +40,8 @@ class Result:
     requests: int
     page_size: int
     distinct_kv_bytes: int
+    least_bytes: int
+    """What the floor counts: the distinct KV, Q and the output."""
     kv_bytes_read: int
     kv_bytes_saved: int
     workspace_bytes: int
@@ -96,6 +98,7 @@ def measure(workload: Workload, device: BenchDevice, method: Method) -> Result:
         requests=case.forest.requests,
         page_size=case.forest.page_tokens,
         distinct_kv_bytes=case.distinct_kv_bytes,
+        least_bytes=case.least_bytes,
         kv_bytes_read=stats.kv_bytes_read,
         kv_bytes_saved=stats.kv_bytes_saved,
         workspace_bytes=stats.workspace_bytes,

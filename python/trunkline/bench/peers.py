@@ -45,9 +45,9 @@ def enter_peer(name: str, case: Case, device: Device) -> Contestant:
     # Tensor cores take bfloat16 and float16 at one speed.
     dtypes = list(DTYPES) if device.name == "cpu" else [case.dtype]
     peers = [_Peer(case, device, sources, dtype) for dtype in dtypes]
-    fused = torch_kernels.CPU_KERNELS if device.name == "cpu" else torch_kernels.GPU_KERNELS
+    kernels = torch_kernels.kernels_for(device.name, case.heads.latent)
     try:
-        return _fastest([partial(peer.enter, levels, fused) for peer in peers])
+        return _fastest([partial(peer.enter, levels, kernels) for peer in peers])
     except CannotRun:
         if name == CASCADE:  # its merge needs the log-sum-exps
             raise
@@ -83,7 +83,7 @@ class _Peer:
     ) -> None:
         self.case, self.device, self.sources, self.dtype = case, device, sources, dtype
         heads = case.heads
-        token_bytes = heads.kv_heads * (heads.qk_dim + heads.v_dim) * DTYPES[dtype].itemsize
+        token_bytes = heads.values_per_token * DTYPES[dtype].itemsize
         self.kv_bytes = sum(node.tokens for node in sources) * token_bytes
         self.copies = copies_for(self.kv_bytes)
         self.group = heads.q_heads // heads.kv_heads
@@ -119,7 +119,7 @@ class _Peer:
         for batch in kernel.batches(nodes):
             first, end = batch[0].first * self.group, batch[-1].end * self.group
             steps += self._gap(first - row)
-            k, v = (self._unpaged(paged, kernel, batch) for paged in (self.case.k, self.case.v))
+            k, v = self._unpaged_kv(kernel, batch)
             steps.append(partial(_on_copy, kernel.bind(self.q[first:end], batch, self.group), k, v))
             row = end
         steps += self._gap(len(self.q) - row)
@@ -134,6 +134,15 @@ class _Peer:
         out = self.q.new_zeros(rows, self.case.heads.kv_heads, self.case.heads.v_dim)
         lse = out.new_full(out.shape[:2], -math.inf, dtype=torch.float32)
         return [lambda copy: (out, lse)] if rows else []
+
+    def _unpaged_kv(
+        self, kernel: Kernel, batch: list[Node]
+    ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        case = self.case
+        keys = self._unpaged(case.k, kernel, batch)
+        if case.heads.latent:
+            return keys, [k[..., : case.heads.v_dim] for k in keys]
+        return keys, self._unpaged(case.v, kernel, batch)
 
     def _unpaged(self, paged: Array, kernel: Kernel, batch: list[Node]) -> Sequence[Tensor]:
         @cache

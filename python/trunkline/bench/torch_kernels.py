@@ -1,4 +1,4 @@
-"""PyTorch's fused attention kernels, and its public function, behind one signature.
+"""PyTorch's attention kernels, its matrix products and its public function, behind one signature.
 
 Queries are folded to [requests * group, kv_heads, dim], so that the rows of any run of requests
 are a view, and a KV head is read once for all its query heads.
@@ -99,14 +99,26 @@ class Varlen(Kernel):
             torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=q.device)
             for lengths in (rows, tokens)
         ]
-        lengths = (*starts, max(rows), max(tokens))
+        lengths, by_row = (*starts, max(rows), max(tokens)), self._lse_by_row(rows, q.device)
 
         def attend(k: Tensor, v: Tensor) -> State:
             out, lse, *_ = self.op(q, k, v, *lengths)
-            # [heads, rows], but [rows, heads, 1] from cuDNN in older versions of PyTorch.
-            return out, lse.T if lse.dim() == 2 else lse.squeeze(2)
+            return out, by_row(lse)
 
         return attend
+
+    def _lse_by_row(self, rows: list[int], device: torch.device) -> Callable[[Tensor], Tensor]:
+        # [heads, rows], but [rows, heads, 1] from cuDNN in older versions of PyTorch.
+        return lambda lse: lse.T if lse.dim() == 2 else lse.squeeze(2)
+
+
+class PaddedVarlen(Varlen):
+    """Its log-sum-exps are [nodes, heads, rows], padded to the most rows of a node or beyond."""
+
+    def _lse_by_row(self, rows: list[int], device: torch.device) -> Callable[[Tensor], Tensor]:
+        places = [(node, row) for node, count in enumerate(rows) for row in range(count)]
+        node_of, row_of = torch.tensor(places, device=device).T.contiguous()
+        return lambda lse: lse[node_of, :, row_of]
 
 
 def _cudnn(q: Tensor, k: Tensor, v: Tensor) -> Any:
@@ -130,6 +142,49 @@ def _cudnn_varlen(q: Tensor, k: Tensor, v: Tensor, *lengths: Any) -> Any:
     return aten._cudnn_attention_forward(q, k, v, None, *lengths, compute_log_sumexp=True)
 
 
+def _efficient(q: Tensor, k: Tensor, v: Tensor) -> Any:
+    out, lse, *_ = aten._scaled_dot_product_efficient_attention(q, k, v, None, True)
+    return out, lse[..., : q.shape[2]]  # which it pads to a multiple of 32
+
+
+def _efficient_varlen(q: Tensor, k: Tensor, v: Tensor, *lengths: Any) -> Any:
+    out, lse, *_ = aten._efficient_attention_forward(
+        q[None],
+        k[None],
+        v[None],
+        None,
+        *lengths,
+        dropout_p=0.0,
+        custom_mask_type=0,
+        compute_log_sumexp=True,
+    )
+    return out[0], lse
+
+
+def _flash_on_whole_rows(q: Tensor, k: Tensor, v: Tensor) -> Any:
+    """The CPU's kernel takes only equal head dims, so all of a latent stands in for V."""
+    out, lse = torch._scaled_dot_product_flash_attention_for_cpu(q, k, k)
+    return out[..., : v.shape[-1]], lse
+
+
+def _products(q: Tensor, k: Tensor, v: Tensor) -> Any:
+    """Beside a latent's rows the scores are small, so little is lost by storing them."""
+    if q.is_cpu and not _cpu_multiplies(q.dtype):
+        raise RuntimeError(f"this CPU has no matrix product in {q.dtype}")
+    scores = (q * q.shape[-1] ** -0.5) @ k.mT
+    weights = scores.softmax(-1, dtype=torch.float32)
+    # Any one weight gives away the sum. Scores are of unit size, so none underflows.
+    return weights.to(v.dtype) @ v, scores[..., 0] - weights[..., 0].log()
+
+
+def _cpu_multiplies(dtype: torch.dtype) -> bool:
+    """PyTorch's fallback for 16 bits is so slow that its trial would take minutes."""
+    if dtype == torch.float32:
+        return True
+    name = "bf16" if dtype == torch.bfloat16 else "fp16"
+    return bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", bool)())
+
+
 def _public(q: Tensor, k: Tensor, v: Tensor) -> Any:
     return torch.nn.functional.scaled_dot_product_attention(q, k, v), None
 
@@ -143,3 +198,18 @@ GPU_KERNELS: list[Kernel] = [
     Varlen("flash varlen", _flash_varlen),
     Varlen("cuDNN varlen", _cudnn_varlen),
 ]
+_PRODUCTS = Dense("matmul", _products, scratch_copies=1)
+CPU_LATENT_KERNELS: list[Kernel] = [Dense("flash", _flash_on_whole_rows), _PRODUCTS]
+# FlashAttention takes neither unequal head dims nor any over 256.
+GPU_LATENT_KERNELS: list[Kernel] = [
+    _PRODUCTS,
+    Dense("cuDNN", _cudnn),
+    Dense("efficient", _efficient),
+    PaddedVarlen("efficient varlen", _efficient_varlen),
+]
+
+
+def kernels_for(device: str, latent: bool) -> list[Kernel]:
+    if device == "cpu":
+        return CPU_LATENT_KERNELS if latent else CPU_KERNELS
+    return GPU_LATENT_KERNELS if latent else GPU_KERNELS
