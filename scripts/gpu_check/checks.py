@@ -70,12 +70,13 @@ class Checks:
             Stage(100, tests),
             Stage(60, sanitizers),
             self._bench(30, "floor", *MAIN_SUITES, "--no-peers"),
+            self._bench(15, "mla", "--suite=gpu-mla", "--no-peers"),
             self._bench(15, "planning", "--planning"),
             *([forced] if self._gpu.is_hopper else []),
             self._bench(20, "other", "--suite=gpu-other", "--no-peers"),
             self._bench(15, "invariant", *INVARIANT_SAMPLE, "--no-peers", "--batch-invariant"),
             # Last, since its time is the hardest to foresee: cuDNN compiles for each shape.
-            self._bench(110, "peers", *MAIN_SUITES),
+            self._bench(95, "peers", *MAIN_SUITES),
         ]
 
     def _lacks_python(self, *packages: str) -> str:

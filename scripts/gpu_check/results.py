@@ -25,7 +25,7 @@ def describe(outcome: Outcome) -> str:
 def _describe_target(target: Target) -> str:
     measured = "-" if target.measured is None else f"{target.measured:.2f}"
     verdict = f"{target.verdict} ({target.note})" if target.note else target.verdict
-    return f"{target.name:<46}{measured:>8}{target.at_most:>9}  {verdict}"
+    return f"{target.name:<46}{measured:>8}  {target.bound:<8}{target.limit:>5}  {verdict}"
 
 
 @dataclass
@@ -103,6 +103,6 @@ class Results:
         if outcomes:
             lines += [*(describe(outcome).rstrip() for outcome in outcomes), ""]
         if any(target.measured for target in targets):
-            lines.append(f"{'speed target':<46}{'measured':>8}{'at most':>9}")
+            lines.append(f"{'speed target':<46}{'measured':>8}")
             lines += [*map(_describe_target, targets), ""]
         return [*lines, verdict]

@@ -9,7 +9,9 @@ from typing import Any
 from gpu_check.machine import Gpu
 
 MET, MISSED, NOT_MEASURED, OTHER_GPU = "met", "missed", "not measured", "set for H100 and H200"
+AT_MOST, AT_LEAST = "at most", "at least"
 LARGE_BYTES = 100e6
+MLA_SHARED = ("mla-16-shared", "mla-16-rollouts")
 
 Figures = Mapping[str, Any]
 """What `trunkline bench --json` wrote."""
@@ -20,7 +22,8 @@ Values = dict[str, float | None]
 @dataclass(frozen=True)
 class Target:
     name: str
-    at_most: float
+    bound: str
+    limit: float
     measured: float | None
     verdict: str
     note: str
@@ -45,6 +48,16 @@ def _to_peer(shapes: dict[str, Figures]) -> Values:
     return {name: gain and 1 / gain for name, gain in gains.items()}
 
 
+def _rates(figures: Figures, shape: str) -> tuple[Values, Values]:
+    """The percentage of the measured bandwidth that trunkline reached, and its TFLOP/s."""
+    for result in figures.get("results", ()):
+        if result["name"] == shape and result["ratios"]:  # a wrong output has none
+            seconds = result["timings"]["trunkline"]["seconds"]
+            share = result["least_bytes"] / seconds / result["limits"]["bytes_per_second"]
+            return {shape: 100 * share}, {shape: result["flops"] / seconds / 1e12}
+    return {}, {}
+
+
 def _planning_us(figures: Figures, batch: str) -> Values:
     return {
         cost["batch"]: cost["seconds"] * 1e6
@@ -53,26 +66,28 @@ def _planning_us(figures: Figures, batch: str) -> Values:
     }
 
 
-def _hold(name: str, at_most: float, values: Values, mean: bool, applies: bool) -> Target:
+def _hold(name: str, bound: str, limit: float, values: Values, mean: bool, applies: bool) -> Target:
     known = {shape: value for shape, value in values.items() if value is not None}
     if not known:
-        return Target(name, at_most, None, NOT_MEASURED, "")
-    worst = max(known, key=known.__getitem__)
+        return Target(name, bound, limit, None, NOT_MEASURED, "")
+    sign = 1 if bound == AT_MOST else -1
+    worst = max(known, key=lambda shape: sign * known[shape])
     measured = statistics.geometric_mean(known.values()) if mean else known[worst]
     gaps = len(values) - len(known)
     if not applies:
         verdict = OTHER_GPU
-    elif measured > at_most and not (mean and gaps):  # one bad shape settles a worst case
+    elif sign * (measured - limit) > 0 and not (mean and gaps):  # one shape settles a worst case
         verdict = MISSED
     else:
         verdict = NOT_MEASURED if gaps else MET
     note = f"worst: {worst}" + (f"; no figure for {gaps} of the run's shapes" if gaps else "")
-    return Target(name, at_most, measured, verdict, note)
+    return Target(name, bound, limit, measured, verdict, note)
 
 
 def hold_to_targets(benchmarks: Mapping[str, Figures], gpu: Gpu | None) -> Sequence[Target]:
-    floor, peers, sm80, planning = (
-        benchmarks.get(f"bench-{label}", {}) for label in ("floor", "peers", "sm80", "planning")
+    floor, peers, sm80, planning, mla = (
+        benchmarks.get(f"bench-{label}", {})
+        for label in ("floor", "peers", "sm80", "planning", "mla")
     )
     shared = _to_floor(_shapes(floor, "gpu-shared"))
     large = _to_floor(_shapes(floor, "gpu-unshared", LARGE_BYTES))
@@ -81,16 +96,21 @@ def hold_to_targets(benchmarks: Mapping[str, Figures], gpu: Gpu | None) -> Seque
     )
     small_batch = _planning_us(planning, "256 requests of 8k")
     large_batch = _planning_us(planning, "1,024 requests of 32k")
+    (bandwidth, _), (_, tflops) = _rates(mla, "mla-16"), _rates(mla, "mla-128")
+    mla_shared = {name: _to_floor(_shapes(mla)).get(name) for name in MLA_SHARED}
     mean, worst = True, False
     rows = [
-        ("gpu-shared: time / floor, geometric mean", 1.2, shared, mean),
-        ("gpu-shared: time / floor, worst", 1.5, shared, worst),
-        ("gpu-shared: time / best peer, worst", 1.0, shared_peer, worst),
-        ("gpu-unshared over 100 MB: time / floor, worst", 1.1, large, worst),
-        ("gpu-unshared: time / best peer, worst", 1.0, unshared_peer, worst),
-        ("planning 256 requests of 8k, us", 30, small_batch, worst),
-        ("planning 1,024 requests of 32k, us", 150, large_batch, worst),
-        ("forced sm80: time / floor, geometric mean", 1.6, _to_floor(_shapes(sm80)), mean),
+        ("gpu-shared: time / floor, geometric mean", AT_MOST, 1.2, shared, mean),
+        ("gpu-shared: time / floor, worst", AT_MOST, 1.5, shared, worst),
+        ("gpu-shared: time / best peer, worst", AT_MOST, 1.0, shared_peer, worst),
+        ("gpu-unshared over 100 MB: time / floor, worst", AT_MOST, 1.1, large, worst),
+        ("gpu-unshared: time / best peer, worst", AT_MOST, 1.0, unshared_peer, worst),
+        ("planning 256 requests of 8k, us", AT_MOST, 30, small_batch, worst),
+        ("planning 1,024 requests of 32k, us", AT_MOST, 150, large_batch, worst),
+        ("forced sm80: time / floor, geometric mean", AT_MOST, 1.6, _to_floor(_shapes(sm80)), mean),
+        ("mla-16: % of the memory bandwidth", AT_LEAST, 90, bandwidth, worst),
+        ("mla-128: TFLOP/s", AT_LEAST, 600, tflops, worst),
+        ("gpu-mla, shared: time / floor, worst", AT_MOST, 1.4, mla_shared, worst),
     ]
     applies = bool(gpu and re.search(r"H[12]00", gpu.name))
     return [_hold(*row, applies) for row in rows]

@@ -14,7 +14,7 @@ from gpu_check import judges, machine, supplies, targets
 from gpu_check.layout import Layout
 from gpu_check.results import Results
 from gpu_check.runner import Outcome, Stage, Step, allowance, run_stages
-from trunkline.bench import planning
+from trunkline.bench import planning, workloads
 
 H100 = machine.Gpu("NVIDIA H100", "9.0", "580.1", "81559 MiB", "0 MiB")
 
@@ -120,15 +120,31 @@ def figures(*shared, gain=2.0, pending=()):
         for call, seconds in {planning.REPLAYED_UPDATE: 25e-6, "plan.update": 1}.items()
     ]
     record = {"results": results, "pending": pending, "costs": costs}
-    return {f"bench-{label}": record for label in ("floor", "peers", "sm80", "planning")}
+    benchmarks = {f"bench-{label}": record for label in ("floor", "peers", "sm80", "planning")}
+    return benchmarks | {"bench-mla": mla_figures()}
+
+
+def mla_figures(seconds=2e-4, to_floor=1.3):
+    common = {"suite": "gpu-mla", "distinct_kv_bytes": 5e8, "least_bytes": 5.7e8, "flops": 1.3e11}
+    common["limits"] = {"bytes_per_second": 3e12}
+    common["timings"] = {"trunkline": {"seconds": seconds}}
+    common["ratios"] = {"to_floor": to_floor} if to_floor else {}
+    suite = workloads.select(workloads.load(workloads.PACKAGED), [], ["gpu-mla"])
+    return {"results": [common | {"name": workload.name} for workload in suite]}
 
 
 def test_targets_are_held_to_the_right_figures():
     held = targets.hold_to_targets(figures(1, 1.69, gain=0.8), H100)
-    measured = [1.3, 1.69, 1.25, 1.05, 1.25, 25, 25, (1.69 * 1.05 * 2) ** 0.25]
+    measured = [1.3, 1.69, 1.25, 1.05, 1.25, 25, 25, (1.69 * 1.05 * 2) ** 0.25, 95, 650, 1.3]
     assert [target.measured for target in held] == pytest.approx(measured)
-    assert [t.verdict == "met" for t in held] == [0, 0, 0, 1, 0, 1, 1, 1]
+    assert [t.verdict == "met" for t in held] == [0, 0, 0, 1, 0, 1, 1, 1, 1, 1, 1]
     assert held[1].note == "worst: s1"
+
+
+@pytest.mark.parametrize(("to_floor", "verdict"), [(1.5, "missed"), (None, "not measured")])
+def test_slow_or_wrong_latent_attention_meets_no_target(to_floor, verdict):
+    held = targets.hold_to_targets({"bench-mla": mla_figures(2.3e-4, to_floor)}, H100)
+    assert [target.verdict for target in held[-3:]] == [verdict] * 3
 
 
 def test_part_of_a_suite_can_miss_a_target_but_not_meet_it():
@@ -142,9 +158,9 @@ def test_part_of_a_suite_can_miss_a_target_but_not_meet_it():
         ("passed", 1, "H100", 0, "every speed target was met"),
         ("passed", 2, "H200", 3, "3 of the speed targets were not met"),
         ("passed", 2, "A100", 0, "No speed targets are set"),
-        ("skipped", 1, "H100", 1, "NOT VERIFIED: 1 of 5 steps skipped"),
+        ("skipped", 1, "H100", 1, "NOT VERIFIED: 1 of 6 steps skipped"),
         ("timed out", 1, "H100", 1, "NOT VERIFIED: last timed out"),
-        (None, 1, "H100", 1, "NOT VERIFIED: 1 of 5 steps skipped"),
+        (None, 1, "H100", 1, "NOT VERIFIED: 1 of 6 steps skipped"),
     ],
 )
 def test_the_verdict_and_the_exit_status(last_step, ratio, gpu, status, verdict, tmp_path):
