@@ -187,6 +187,14 @@ TEST(Faults, Divergence) {
                [] { ptx::thread_index() < 16 ? ptx::shuffle(0U, 0) : ptx::ballot(true); });
 }
 
+TEST(Faults, NamedBarriers) {
+  expect_fault({64}, "the rest at barrier 3", [] { ptx::sync_some(3, 96); });
+  expect_fault({96}, "disagree on the size of barrier 1",
+               [] { ptx::sync_some(1, ptx::thread_index() / 32 == 1 ? 64 : 96); });
+  expect_fault({32}, "barrier 16 for 32 threads", [] { ptx::sync_some(16, 32); });
+  expect_fault({32}, "barrier 1 for 16 threads", [] { ptx::sync_some(1, 16); });
+}
+
 TEST(Faults, SharedAddresses) {
   expect_fault({32, 64}, "ldmatrix needs alignment to 16", [] {
     uint32_t matrices[4];

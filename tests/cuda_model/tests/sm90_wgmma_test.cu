@@ -60,7 +60,39 @@ __global__ void by_wgmma_from_registers(float* out) {
   store(d, out);
 }
 
+// The first steps take A from registers, and the rest from shared memory, on one accumulator.
+template <class T, int kHeld>
+__global__ void by_wgmma_from_registers_by_rows(float* out) {
+  auto& operands = shared_as<Operands<T, 32, true>>();
+  operands.fill();
+  ptx::fence_async_proxy();
+  ptx::sync_block();
+  uint32_t held[kHeld / 16][4];
+#pragma unroll
+  for (int k = 0; k < kHeld; k += 16) operands.load_a(held[k / 16], k);
+  const cuda::sm90::Operand a(operands.a);
+  const cuda::sm90::Operand b(operands.b);
+  float d[16];
+  for (float& stale : d) stale = kInfinity;
+  ptx::pin(d);
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int k = 0; k < kHeld; k += 16) {
+    ptx::wgmma_from_registers_by_rows<T, 32>(d, held[k / 16], b.across_columns(k), k > 0);
+  }
+#pragma unroll
+  for (int k = kHeld; k < kDepth; k += 16) {
+    ptx::wgmma_from_shared<T, 32>(d, a.across_columns(k), b.across_columns(k), true);
+  }
+  ptx::wgmma_commit();
+  ptx::wgmma_wait<0>();
+  ptx::pin(d);
+  store(d, out);
+}
+
 TEST_P(Warpgroups, MultiplyFromShared) {
+  EXPECT_TRUE(multiplies(by_wgmma_from_shared<Bf16, 32>, 32));
+  EXPECT_TRUE(multiplies(by_wgmma_from_shared<Fp16, 32>, 32));
   EXPECT_TRUE(multiplies(by_wgmma_from_shared<Bf16, 64>, 64));
   EXPECT_TRUE(multiplies(by_wgmma_from_shared<Fp16, 64>, 64));
   EXPECT_TRUE(multiplies(by_wgmma_from_shared<Bf16, 128>, 128));
@@ -72,6 +104,12 @@ TEST_P(Warpgroups, MultiplyFromRegisters) {
   EXPECT_TRUE(multiplies(by_wgmma_from_registers<Fp16, 64>, 128));
   EXPECT_TRUE(multiplies(by_wgmma_from_registers<Bf16, 128>, 128));
   EXPECT_TRUE(multiplies(by_wgmma_from_registers<Fp16, 128>, 128));
+}
+
+TEST_P(Warpgroups, MultiplyFromRegistersByRows) {
+  EXPECT_TRUE(multiplies(by_wgmma_from_registers_by_rows<Bf16, kDepth>, 32));
+  EXPECT_TRUE(multiplies(by_wgmma_from_registers_by_rows<Fp16, kDepth>, 32));
+  EXPECT_TRUE(multiplies(by_wgmma_from_registers_by_rows<Bf16, 80>, 32));
 }
 
 __global__ __launch_bounds__(384, 1) void trade_registers(int* out) {

@@ -54,6 +54,50 @@ TEST_P(Threads, SyncBlockWaitsForAllThatHaveNotExited) {
   for (const int got : out.read()) EXPECT_EQ(got, --expected);
 }
 
+// In round r, only thread `voters[r]` votes.
+__global__ void poll(const int* voters, int rounds, int* outcomes) {
+  int bits = 0;
+  for (int round = 0; round < rounds; ++round) {
+    bits |= (ptx::sync_block_any(ptx::thread_index() == voters[round]) ? 1 : 0) << round;
+  }
+  outcomes[ptx::thread_index()] = bits;
+}
+
+TEST_P(Threads, SyncBlockAnyTellsEveryThreadOfThisRoundsVote) {
+  const DeviceArray<int> voters(std::vector<int>{-1, 95, -1, 0, 40, -1});
+  const DeviceArray<int> outcomes(96);
+  check(run(poll, {96}, voters.data(), 6, outcomes.data()));
+  EXPECT_EQ(outcomes.read(), std::vector<int>(96, 0b011010));
+}
+
+// Warps i and i + 4 trade values, for a number of rounds that no other pair shares. Warp 8 idles.
+__global__ void trade_in_pairs(int* sums) {
+  auto& values = shared_as<int[256]>();
+  const int thread = ptx::thread_index();
+  if (thread < 256) {
+    const int pair = thread / 32 % 4;
+    int sum = 0;
+    for (int round = 0; round <= pair; ++round) {
+      values[thread] = thread + 1000 * round;
+      ptx::sync_some(12 + pair, 64);
+      sum += values[thread ^ 128];
+      ptx::sync_some(12 + pair, 64);
+    }
+    sums[thread] = sum;
+  }
+  ptx::sync_block();
+}
+
+TEST_P(Threads, SyncSomeWaitsOnlyForThoseOfItsName) {
+  const DeviceArray<int> sums(256);
+  check(run(trade_in_pairs, {288, 1024}, sums.data()));
+  int thread = 0;
+  for (const int got : sums.read()) {
+    const int rounds = thread / 32 % 4 + 1;
+    EXPECT_EQ(got, rounds * (thread++ ^ 128) + 500 * rounds * (rounds - 1));
+  }
+}
+
 struct Totals {
   int32_t sum;
   int32_t largest;
