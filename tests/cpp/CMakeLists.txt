@@ -12,8 +12,8 @@ target_compile_options(test_support PRIVATE -O2 -ffp-contract=off)
 # The time goes into the library and the reference, so these need no optimisation.
 add_library(test_suites OBJECT
   append_test.cpp attention_test.cpp bad_values_test.cpp capacity_test.cpp cases.cpp errors_test.cpp
-  fixture.cpp graph_test.cpp invariance_test.cpp merge_test.cpp offsets_test.cpp plan_test.cpp
-  planner_test.cpp random_case.cpp stream_test.cpp)
+  fixture.cpp graph_test.cpp invariance_test.cpp latent_cases.cpp merge_test.cpp offsets_test.cpp
+  plan_test.cpp planner_test.cpp random_case.cpp stream_test.cpp)
 target_link_libraries(test_suites PUBLIC test_objects GTest::gtest_main)
 target_compile_options(test_suites PUBLIC -O0)
 
@@ -54,7 +54,7 @@ endfunction()
 function(add_emulated_test name best_isa)
   set(selection Cpu.Forcing* Cpu.Finds* Merge.* Append.* PlanLife.Nan* Random/*/?
                 */numerics_*overflow* */numerics_very* */pages_nan* */pages_empty* */mask_window*
-                */dims_sweep_?0 */rows_1?_* */layout_odd*72)
+                */dims_sweep_?0 */rows_1?_* */layout_odd*72 */latent_odd_dims*)
   list(JOIN selection : filter)
   add_sharded_test(${name} SHARDS 1 LABEL emulated ENVIRONMENT TRUNKLINE_TEST_BEST_ISA=${best_isa}
                    COMMAND ${ARGN} $<TARGET_FILE:native_tests> --gtest_filter=${filter})

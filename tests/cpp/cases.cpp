@@ -14,10 +14,6 @@ using std::to_string;
 
 constexpr double kEmpty = -std::numeric_limits<double>::infinity();
 
-Formula always(double value) {
-  return [=](int /*token*/, int /*head*/) { return value; };
-}
-
 Formula per_token(const std::vector<double>& values) {
   return [=](int token, int /*head*/) { return values.at(token); };
 }
@@ -401,6 +397,13 @@ Cases sizes() {
        .dims = {16},
        .precision = kBf16,
        .must_share = true},
+      // A CPU's wide loop fetches ahead into the next item, but has no room to list all its heads.
+      {.name = "wide_item_before_a_narrow_one_of_many_heads",
+       .requests = with_queries({20, 1}, lengths({20, 100})),
+       .heads = {32, 32},
+       .dims = {16},
+       .precision = kBf16,
+       .layout = Layout::gapped},
       {.name = "70000_requests_of_one_key",
        .requests = copies(70000, 1),
        .heads = {1, 1},
@@ -441,9 +444,9 @@ Cases sizes() {
 
 std::vector<Case> named_cases() {
   const std::pair<const char*, Cases> groups[] = {
-      {"sharing", sharing()}, {"mask", masks()},  {"numerics", numerics()}, {"splits", splits()},
-      {"pages", pages()},     {"heads", heads()}, {"dims", dims()},         {"layout", layouts()},
-      {"rows", rows()},       {"size", sizes()}};
+      {"sharing", sharing()}, {"mask", masks()},  {"numerics", numerics()},  {"splits", splits()},
+      {"pages", pages()},     {"heads", heads()}, {"dims", dims()},          {"layout", layouts()},
+      {"rows", rows()},       {"size", sizes()},  {"latent", latent_cases()}};
   Cases all;
   for (const auto& [group, cases] : groups) {
     for (const Case& spec : cases) {

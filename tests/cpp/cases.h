@@ -10,6 +10,9 @@ namespace trunkline::test {
 /// A name is "<group>_<what it tests>", so that a filter can pick a group.
 std::vector<Case> named_cases();
 
+/// The group "latent" of those.
+std::vector<Case> latent_cases();
+
 /// A forest of random depth, order, heads, dims, precision, layout, mask and options.
 Case random_case(unsigned seed);
 

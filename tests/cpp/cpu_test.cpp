@@ -1,5 +1,6 @@
 // Threads and the choice of instruction set.
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <iostream>
 
@@ -61,9 +62,8 @@ TEST_F(Cpu, TheLimitsCanBeMeasuredOnEveryInstructionSet) {
   }
 }
 
-[[noreturn]] void decode_and_exit(int threads, Window window) {
-  const Scenario scenario(
-      {.requests = lengths({20000}), .heads = {28, 4}, .plan = {.window = window}});
+[[noreturn]] void decode_and_exit(int threads, const Case& spec) {
+  const Scenario scenario(spec);
   set_num_threads(threads);
   const std::string fault = Reference(scenario).first_fault(scenario.run(Device::cpu()));
   std::cerr << fault;
@@ -75,8 +75,28 @@ using FirstCall = testing::TestWithParam<int>;
 TEST_P(FirstCall, HasEnoughScratchForItsThreads) {
   // This style starts the program afresh, so that no earlier call has sized anything.
   GTEST_FLAG_SET(death_test_style, "threadsafe");
-  EXPECT_EXIT(decode_and_exit(GetParam(), {}), testing::ExitedWithCode(0), "");
-  EXPECT_EXIT(decode_and_exit(GetParam(), {1023, 0}), testing::ExitedWithCode(0), "");
+  for (const Window window : {Window{}, {1023, 0}}) {
+    const Case spec{.requests = lengths({20000}), .heads = {28, 4}, .plan = {.window = window}};
+    EXPECT_EXIT(decode_and_exit(GetParam(), spec), testing::ExitedWithCode(0), "");
+  }
+}
+
+TEST_P(FirstCall, HasEnoughScratchForALatent) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  // A few pages, repeated, and a stated result spare the time to fill and check 20,000 rows.
+  Request request{.length = 20000};
+  for (int i = 0; i < request.length / 16; ++i) request.pages.push_back(1 + i % 50);
+  for (const auto& [heads, seen] : {std::pair{16, 20000}, {28, 1024}}) {  // narrow, then wide
+    const Case spec{
+        .requests = {request},
+        .heads = {heads, 1},
+        .dims = {576, 512, Cache::latent},
+        .plan = {.window = {seen - 1, 0}},
+        .data = {.q = always(0), .v = [](int token, int /*head*/) { return token % 16; }},
+        .out = always(7.5),
+        .lse = always(std::log(seen))};
+    EXPECT_EXIT(decode_and_exit(GetParam(), spec), testing::ExitedWithCode(0), "");
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(, FirstCall, testing::Values(1, 3, 16, 48),

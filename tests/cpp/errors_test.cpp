@@ -8,7 +8,14 @@ namespace {
 
 /// A valid call, for a test to spoil. Its tables are on the host, where bad values throw at once.
 struct Call {
-  explicit Call(Device on) : device(on) {}
+  explicit Call(Device on, Heads heads = {28, 4}, Dims dims = {})
+      : device(on),
+        scenario({.requests = {{.length = 32, .queries = 2, .pages = {1, 2}},
+                               {.length = 20, .queries = 3, .pages = {3, 4}}},
+                  .heads = heads,
+                  .dims = dims,
+                  .index_dtype = DType::int64,
+                  .tables_on_host = true}) {}
 
   void operator()() const { paged_attention(inputs, batch, outputs, plan, run); }
 
@@ -28,14 +35,20 @@ struct Call {
     batch.block_table = View::contiguous(batch.block_table.data, DType::int64, {4});
   }
 
+  Inputs::Rope& rope() { return inputs.rope ? *inputs.rope : inputs.rope.emplace(); }
+
+  void* use_workspace() {
+    const std::size_t bytes = workspace_bytes(inputs, batch, plan);
+    workspace = allocate(device, bytes);
+    plan.workspace = {workspace.get(), bytes, device};
+    return workspace.get();
+  }
+
   Device device;
   Device elsewhere = Device::cuda(device.index + 1);
   Array page_indptr;
-  Scenario scenario{{.requests = {{.length = 32, .queries = 2, .pages = {1, 2}},
-                                  {.length = 20, .queries = 3, .pages = {3, 4}}},
-                     .heads = {28, 4},
-                     .index_dtype = DType::int64,
-                     .tables_on_host = true}};
+  std::shared_ptr<void> workspace;
+  Scenario scenario;
   Result result = scenario.blank_result();
   Inputs inputs = scenario.inputs(device);
   Batch batch = scenario.batch(device);
@@ -95,6 +108,7 @@ constexpr Mistake kBadValues[] = {
     {"fewer pages than K", "v_cache", [](Call& c) { c.inputs.v_cache.shape[0] = 4; }},
     {"fewer heads than K", "v_cache", [](Call& c) { c.inputs.v_cache.shape[2] = 2; }},
     {"dim of 12", "v_cache", [](Call& c) { c.inputs.v_cache.shape[3] = 12; }},
+    {"dim of 520", "v_cache", [](Call& c) { c.inputs.v_cache.shape[3] = 520; }},
     {"transposed", "v_cache",
      [](Call& c) { std::swap(c.inputs.v_cache.strides[1], c.inputs.v_cache.strides[3]); }},
     {"too few tokens", "out", [](Call& c) { c.outputs.out.shape[0] = 4; }},
@@ -127,11 +141,48 @@ constexpr Mistake kBadTypes[] = {
     {"unlike q's", "out", [](Call& c) { c.outputs.out.dtype = DType::float16; }},
     {"16-bit", "lse", [](Call& c) { c.outputs.lse->dtype = DType::bfloat16; }},
 };
+
+// These spoil a `with_rope`.
+constexpr Mistake kBadRopes[] = {
+    {"wrong rank", "q_rope", [](Call& c) { c.rope().q.rank = 2; }},
+    {"null", "q_rope", [](Call& c) { c.rope().q.data = nullptr; }},
+    {"too few tokens", "q_rope", [](Call& c) { c.rope().q.shape[0] = 4; }},
+    {"too few heads", "q_rope", [](Call& c) { c.rope().q.shape[1] = 2; }},
+    {"dim unlike K's", "q_rope", [](Call& c) { c.rope().q.shape[2] = 32; }},
+    {"strided rows", "q_rope", [](Call& c) { c.rope().q.strides[2] = 2; }},
+    {"on another device", "q_rope", [](Call& c) { c.rope().q.device = c.elsewhere; }},
+    {"under out", "q_rope", [](Call& c) { c.rope().q.data = c.outputs.out.data; }},
+    {"under lse", "q_rope", [](Call& c) { c.rope().q.data = c.outputs.lse->data; }},
+    {"in the workspace", "q_rope", [](Call& c) { c.rope().q.data = c.use_workspace(); }},
+    {"wrong rank", "k_rope_cache", [](Call& c) { c.rope().k_cache.rank = 3; }},
+    {"too few pages", "k_rope_cache", [](Call& c) { c.rope().k_cache.shape[0] = 4; }},
+    {"smaller pages", "k_rope_cache", [](Call& c) { c.rope().k_cache.shape[1] = 8; }},
+    {"too few heads", "k_rope_cache", [](Call& c) { c.rope().k_cache.shape[2] = 1; }},
+    {"dim of 0", "k_rope_cache", [](Call& c) { c.rope().q.shape[2] = c.rope().k_cache.shape[3] = 0; }},
+    {"dim of 12", "k_rope_cache",
+     [](Call& c) { c.rope().q.shape[2] = c.rope().k_cache.shape[3] = 12; }},
+    {"dim of 72", "k_rope_cache",
+     [](Call& c) { c.rope().q.shape[2] = c.rope().k_cache.shape[3] = 72; }},
+    {"strided rows", "k_rope_cache", [](Call& c) { c.rope().k_cache.strides[3] = 2; }},
+    {"on another device", "k_rope_cache", [](Call& c) { c.rope().k_cache.device = c.elsewhere; }},
+    {"under out", "k_rope_cache", [](Call& c) { c.rope().k_cache.data = c.outputs.out.data; }},
+    {"in the workspace", "k_rope_cache", [](Call& c) { c.rope().k_cache.data = c.use_workspace(); }},
+    {"another array", "v_cache", [](Call& c) { c.inputs.v_cache.data = c.rope().k_cache.data; }},
+    {"other strides", "v_cache", [](Call& c) { c.inputs.v_cache.strides[0] = 0; }},
+    {"only part of K", "v_cache",
+     [](Call& c) { c.inputs.v_cache.shape[3] = c.outputs.out.shape[2] = 64; }},
+};
+
+constexpr Mistake kBadRopeTypes[] = {
+    {"unlike q's", "q_rope", [](Call& c) { c.rope().q.dtype = DType::float16; }},
+    {"unlike K's", "k_rope_cache", [](Call& c) { c.rope().k_cache.dtype = DType::float16; }},
+};
 // clang-format on
 
-Call expect_rejected(const Mistake& mistake, Device device) {
+Call with_rope(Device device) { return Call(device, {4, 2}, {192, 128, Cache::rope_apart}); }
+
+Call expect_rejected(const Mistake& mistake, Call call) {
   SCOPED_TRACE(std::string(mistake.argument) + ": " + mistake.what);
-  Call call(device);
   mistake.make(call);
   EXPECT_TRUE(rejects(mistake.argument, call));
   EXPECT_TRUE(call.wrote_nothing());
@@ -141,7 +192,7 @@ Call expect_rejected(const Mistake& mistake, Device device) {
 ON_EVERY_BACKEND(Errors);
 
 TEST_P(Errors, BadValuesAreNamedAndLeaveTheProcessUsable) {
-  for (const Mistake& mistake : kBadValues) expect_rejected(mistake, device());
+  for (const Mistake& mistake : kBadValues) expect_rejected(mistake, Call(device()));
 
   const Call valid(device());
   valid();
@@ -151,7 +202,7 @@ TEST_P(Errors, BadValuesAreNamedAndLeaveTheProcessUsable) {
 
 TEST_P(Errors, BadDtypesAreTypeErrors) {
   for (const Mistake& mistake : kBadTypes) {
-    const Call call = expect_rejected(mistake, device());
+    const Call call = expect_rejected(mistake, Call(device()));
     EXPECT_THROW(call(), TypeError) << mistake.argument << ": " << mistake.what;
   }
 }
@@ -172,6 +223,71 @@ TEST_P(Errors, RunRejectsInputsUnlikeThePlanned) {
     const Scenario other(spec);
     EXPECT_TRUE(rejects(argument, [&] { other.run(plan, device()); }));
   }
+}
+
+TEST_P(Errors, ABadRotaryPartIsNamed) {
+  for (const Mistake& mistake : kBadRopes) expect_rejected(mistake, with_rope(device()));
+  for (const Mistake& mistake : kBadRopeTypes) {
+    const Call call = expect_rejected(mistake, with_rope(device()));
+    EXPECT_THROW(call(), TypeError) << mistake.argument << ": " << mistake.what;
+  }
+
+  const Call valid = with_rope(device());
+  valid();
+  valid.result.fetch();
+  EXPECT_TRUE(matches_reference(valid.scenario, valid.result));
+}
+
+TEST_P(Errors, AGpuRefusesWideDimsThatOnlyTheCpuTakes) {
+  for (const auto& [argument, dims] : {std::pair{"v_cache", Dims{576, 512}},
+                                       {"k_cache", {264, 64}},
+                                       {"v_cache", {64, 264}},
+                                       {"k_cache", {576, 504, Cache::latent}},
+                                       {"k_cache", {576, 8, Cache::latent}}}) {
+    SCOPED_TRACE(std::to_string(dims.qk) + "/" + std::to_string(dims.v));
+    const Call call(device(), {7, 1}, dims);
+    if (device().is_cpu()) {
+      call();
+      EXPECT_TRUE(matches_reference(call.scenario, call.result));
+    } else {
+      EXPECT_TRUE(rejects(argument, call));
+      EXPECT_TRUE(call.wrote_nothing());
+    }
+  }
+}
+
+Scenario one_request(Dims dims) {
+  return Scenario({.requests = lengths({20}), .heads = {2, 1}, .dims = dims});
+}
+
+TEST_P(Errors, APlanForALatentTakesBothItsFormsAndNothingElse) {
+  const Scenario joined = one_request({192, 128, Cache::latent});
+  const Scenario apart = one_request({192, 128, Cache::rope_apart});
+  const Scenario separate = one_request({192, 128});
+  Plan for_latent = apart.plan(device());
+  EXPECT_TRUE(rejects("v_cache", [&] { separate.run(for_latent, device()); }));
+  EXPECT_TRUE(matches_reference(joined, joined.run(for_latent, device())));
+  const Scenario narrower = one_request({160, 128, Cache::rope_apart});
+  EXPECT_TRUE(rejects("k_cache", [&] { narrower.run(for_latent, device()); }));
+
+  Plan for_separate = separate.plan(device());
+  EXPECT_TRUE(rejects("k_rope_cache", [&] { apart.run(for_separate, device()); }));
+  EXPECT_TRUE(matches_reference(joined, joined.run(for_separate, device())));
+}
+
+TEST_P(Errors, OutMayBeQButNotThePartOfItThatMeetsV) {
+  for (const Dims dims : {Dims{512, 512, Cache::latent}, {576, 512, Cache::rope_apart}}) {
+    Call call(device(), {7, 1}, dims);
+    const Reference reference(call.scenario);
+    call.outputs.out = call.scenario.q.on(device());
+    call();
+    const Result in_place{call.scenario.q, call.result.lse};
+    in_place.fetch();
+    EXPECT_EQ(reference.first_fault(in_place), "") << dims.qk;
+  }
+  Call call(device(), {7, 1}, {576, 512, Cache::latent});
+  call.outputs.out = call.scenario.q.slice(2, 0, 512).on(device());
+  EXPECT_TRUE(rejects("out", call));
 }
 
 }  // namespace

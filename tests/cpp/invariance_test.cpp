@@ -171,5 +171,21 @@ TEST_P(Invariance, ForOtherHeadsDimsAndPrecisions) {
   }
 }
 
+// Alone, a query's 3 rows would suit the narrow loop. The prefill has 66, which a gang may take.
+TEST_P(Invariance, OnALatentWhereverItsRotaryPartLies) {
+  for (const Dims dims : {Dims{576, 512, Cache::latent}, {288, 256, Cache::latent}}) {
+    SCOPED_TRACE(dims.qk);
+    GetParam().select();
+    Ledger ledger(device(), {.heads = {3, 1}, .dims = dims, .fp32_out = true});
+    EXPECT_TRUE(ledger.agrees(prefill(300, 22)));
+    ledger.like().dims.cache = Cache::rope_apart;
+    EXPECT_TRUE(ledger.agrees(with_queries({2, 1}, behind(256, lengths({44, 23, 30})))));
+    EXPECT_GT(ledger.last_stats().shared_nodes, 0);
+    ledger.like().page_size = 3;
+    GetParam().resize(1);  // which folds the chunks as it goes
+    EXPECT_TRUE(ledger.agrees(lengths({290})));
+  }
+}
+
 }  // namespace
 }  // namespace trunkline::test

@@ -36,18 +36,29 @@ Requests random_forest(Dice& dice, int depth) {
   return forest;
 }
 
+void draw_latent(Dice& dice, Case& spec) {
+  spec.heads = dice.among<Heads>({{1, 1}, {5, 1}, {9, 1}, {16, 1}, {6, 2}});
+  spec.dims.v = dice.among({512, 256, 256, 8 * dice.between(33, 64)});
+  spec.dims.qk = spec.dims.v + dice.among({64, 64, 32, spec.dims.v > 256 ? 0 : 8});
+  spec.dims.cache = dice.one_in(3) ? Cache::rope_apart : Cache::latent;
+  spec.rope_layout = dice.among({spec.layout, Layout::token_major, Layout::gapped});
+}
+
 }  // namespace
 
 Case random_case(unsigned seed) {
   constexpr int kTrunkTokens = 512;  // long enough that any cost model shares it in decode
   Dice dice(seed);
   Case spec{.name = std::to_string(seed), .seed = seed};
+  // A latent's rows are dear on the CUDA model, so it gets a small forest and few queries.
+  const bool is_latent = seed % 6 == 5;
 
-  const Requests on_trunk = random_forest(dice, dice.between(0, 4)) + lengths({1, 30, -40});
+  const Requests on_trunk =
+      random_forest(dice, dice.between(0, is_latent ? 1 : 4)) + lengths({1, 30, -40});
   const int trunk_tokens = kTrunkTokens + dice.between(0, 60);
-  const Requests others = random_forest(dice, dice.between(0, 2));
+  const Requests others = random_forest(dice, dice.between(0, is_latent ? 0 : 2));
   spec.requests = shuffled(behind(trunk_tokens, on_trunk) + others, seed);
-  const int most_queries = dice.among({1, 1, 4, 12});
+  const int most_queries = dice.among({1, 1, 4, is_latent ? 2 : 12});
   for (Request& request : spec.requests) request.queries = dice.between(1, most_queries);
   if (dice.one_in(4)) spec.requests.push_back({.length = 9, .queries = 0});
 
@@ -68,18 +79,12 @@ Case random_case(unsigned seed) {
   spec.index_dtype = dice.among({DType::int32, DType::int64});
   spec.tables_on_host = dice.one_in(3);
   spec.csr = dice.one_in(4);
+  if (is_latent) draw_latent(dice, spec);
   spec.plan.batch_invariant = spec.plan.num_splits == 0 && dice.one_in(3);
   if (dice.one_in(5)) {
     spec.padded_to = {.requests = static_cast<int>(spec.requests.size()) + dice.between(0, 3)};
     spec.padded_to.query_tokens = spec.padded_to.requests * most_queries + dice.between(0, 3);
     spec.plan.capacity = Capacity{spec.padded_to.requests + 2, spec.padded_to.query_tokens};
-  }
-
-  if (dice.one_in(5)) {
-    spec.heads = dice.among<Heads>({{1, 1}, {5, 1}, {16, 1}, {24, 1}, {8, 2}});
-    spec.dims.v = dice.among({512, 512, 256, 8 * dice.between(33, 64)});
-    spec.dims.qk = spec.dims.v + dice.among({64, 64, 32, spec.dims.v > 256 ? 0 : 8});
-    spec.dims.latent = true;
   }
 
   // An invariant plan shares only whole chunks, which a window may leave none of.

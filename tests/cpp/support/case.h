@@ -30,17 +30,32 @@ struct Heads {
   int kv = 2;
 };
 
+/// Where the columns of K and V lie.
+enum class Cache : std::uint8_t {
+  separate,
+  latent,      ///< V is the first columns of K, and the rest are the rotary part
+  rope_apart,  ///< a latent, with the rotary parts of q and K in arrays of their own
+};
+
 struct Dims {
-  int qk = 128;
+  int qk = 128;  ///< with the rotary part
   int v = qk;
-  bool latent = false;  ///< V is the first columns of K
+  Cache cache = Cache::separate;
+
+  bool is_latent() const { return cache != Cache::separate; }
+  int rope_apart() const { return cache == Cache::rope_apart ? qk - v : 0; }
 };
 
 /// A number for each token and head.
 using Formula = std::function<double(int token, int head)>;
 
+inline Formula always(double value) {
+  return [=](int /*token*/, int /*head*/) { return value; };
+}
+
 /// The elements of the inputs: the same along a row, or standard normal where absent.
-/// For K and V, a formula's token is the position in the sequence.
+/// For K and V, a formula's token is the position in the sequence. Of a latent, `k` gives only the
+/// rotary part.
 struct Data {
   Formula q{};
   Formula k{};
@@ -70,7 +85,8 @@ struct Case {
   std::optional<Precision> precision{};  ///< absent: each in turn
   bool fp32_out = false;
   Layout layout = Layout::token_major;
-  std::optional<Layout> v_layout{};  ///< absent: `layout`
+  std::optional<Layout> v_layout{};     ///< absent: `layout`
+  std::optional<Layout> rope_layout{};  ///< likewise, for a rotary part that lies apart
   DType index_dtype = DType::int32;
   bool tables_on_host = false;
   bool csr = false;

@@ -7,9 +7,9 @@ Engine::Engine(const Backend& backend, const Case& first)
 
 void Engine::load(const Scenario& step) {
   queue->wait();
-  for (const auto array :
-       {&Scenario::q, &Scenario::k_cache, &Scenario::v_cache, &Scenario::block_table,
-        &Scenario::seq_lens, &Scenario::cu_seqlens_q, &Scenario::page_indptr}) {
+  for (const auto array : {&Scenario::q, &Scenario::k_cache, &Scenario::v_cache,
+                           &Scenario::block_table, &Scenario::seq_lens, &Scenario::cu_seqlens_q,
+                           &Scenario::page_indptr, &Scenario::q_rope, &Scenario::k_rope_cache}) {
     (held_.*array).assign(step.*array);
   }
   held_.spec = step.spec;

@@ -53,6 +53,20 @@ State<Real> attend(const Row& row, Dims dims, Real scale, Store store) {
   return state;
 }
 
+/// The rows of `left`, each followed by that of `right`.
+std::vector<float> joined(const Array& left, const Array& right, int last_axis) {
+  if (right.size(last_axis) == 0) return left.values();
+  const std::vector<float> lefts = left.values();
+  const std::vector<float> rights = right.values();
+  std::vector<float> both;
+  for (auto from_left = lefts.begin(), from_right = rights.begin(); from_left != lefts.end();
+       from_left += left.size(last_axis), from_right += right.size(last_axis)) {
+    both.insert(both.end(), from_left, from_left + left.size(last_axis));
+    both.insert(both.end(), from_right, from_right + right.size(last_axis));
+  }
+  return both;
+}
+
 std::string mismatch(const char* array, std::int64_t token, std::int64_t head, double got,
                      double want, double tolerance) {
   std::ostringstream text;
@@ -67,8 +81,8 @@ std::string mismatch(const char* array, std::int64_t token, std::int64_t head, d
 Reference::Reference(const Scenario& scenario)
     : heads_(scenario.spec.heads.q), v_dim_(scenario.spec.dims.v) {
   const Case& spec = scenario.spec;
-  const std::vector<float> q = scenario.q.values();
-  const std::vector<float> k = scenario.k_cache.values();
+  const std::vector<float> q = joined(scenario.q, scenario.q_rope, 2);
+  const std::vector<float> k = joined(scenario.k_cache, scenario.k_rope_cache, 3);
   const std::vector<float> v = scenario.v_cache.values();
   const double scale = spec.run.scale.value_or(1 / std::sqrt(spec.dims.qk));
   const DType dtype = scenario.q.dtype();

@@ -99,7 +99,9 @@ void convert_to_csr(Scenario& scenario) {
 void allocate_inputs(Scenario& scenario, Precision precision) {
   const Case& spec = scenario.spec;
   const auto [heads, kv_heads] = spec.heads;
-  const auto [qk_dim, v_dim, latent] = spec.dims;
+  const int rope_dim = spec.dims.rope_apart();
+  const int qk_dim = spec.dims.qk - rope_dim;
+  const int v_dim = spec.dims.v;
   const std::int64_t page_size = spec.page_size;
   int pages = std::max(spec.padded_to.pages, 1);
   for (const Request& request : spec.requests) {
@@ -123,7 +125,13 @@ void allocate_inputs(Scenario& scenario, Precision precision) {
     scenario.v_cache = Array(precision.cache, {pages, page_size, kv_heads, v_dim},
                              spec.v_layout.value_or(spec.layout));
   }
-  if (latent) scenario.v_cache = scenario.k_cache.slice(3, 0, v_dim);
+  if (spec.dims.is_latent()) scenario.v_cache = scenario.k_cache.slice(3, 0, v_dim);
+
+  const Layout rope_layout =
+      rope_dim == 0 ? Layout::token_major : spec.rope_layout.value_or(spec.layout);
+  scenario.q_rope = Array(precision.q, {tokens, heads, rope_dim}, rope_layout);
+  scenario.k_rope_cache =
+      Array(precision.cache, {pages, page_size, kv_heads, rope_dim}, rope_layout);
 }
 
 struct Slot {
@@ -135,7 +143,7 @@ struct Slot {
 std::vector<Slot> find_live_slots(Scenario& scenario) {
   const Case& spec = scenario.spec;
   const std::int64_t slot_bytes = std::int64_t{spec.heads.kv} *
-                                  (spec.dims.qk + (spec.dims.latent ? 0 : spec.dims.v)) *
+                                  (spec.dims.qk + (spec.dims.is_latent() ? 0 : spec.dims.v)) *
                                   size_of(spec.precision->cache);
   std::vector<Slot> slots;
   std::vector<bool> seen(scenario.k_cache.size(0) * spec.page_size);
@@ -163,38 +171,53 @@ double hashed(std::initializer_list<int> keys) {
   return static_cast<double>(state >> 40) * 0x1p-22 - 2;
 }
 
+/// Some columns of q, K or V. A text is the same whichever arrays hold them.
+struct Part {
+  enum Of : std::uint8_t { kQ, kK, kV };
+
+  const Array& array;
+  const Formula& formula;
+  Of of;
+  int first_column = 0;
+};
+
 void fill_inputs(const Scenario& scenario, const std::vector<Slot>& slots, std::mt19937& random) {
   const Case& spec = scenario.spec;
   std::normal_distribution<float> normal;
-  const auto fill_token = [&](const Array& array, const Formula& formula, int token, int position,
-                              const Index& at, int salt) {
-    const int heads_axis = &array == &scenario.q ? 1 : 2;
+  const auto fill_token = [&](const Part& part, int token, int position, const Index& at) {
+    const auto& [array, formula, of, first_column] = part;
+    const int heads_axis = of == Part::kQ ? 1 : 2;
     Index index = at;
     for (int head = 0; head < array.size(heads_axis); ++head) {
       for (int d = 0; d < array.size(heads_axis + 1); ++d) {
         index[heads_axis] = head;
         index[heads_axis + 1] = d;
-        array.set(index, spec.data.one_text ? hashed({salt, position, head, d})
+        array.set(index, spec.data.one_text ? hashed({of, position, head, first_column + d})
                          : formula          ? formula(token, head)
                                             : normal(random));
       }
     }
   };
 
+  const int v_dim = spec.dims.v;
   int token = 0;
   for (const Request& request : spec.requests) {
     for (int query = 0; query < request.queries; ++query, ++token) {
       const int position = request.length - request.queries + query;
-      fill_token(scenario.q, spec.data.q, token, position, {token}, 0);
+      fill_token({scenario.q, spec.data.q, Part::kQ}, token, position, {token});
+      fill_token({scenario.q_rope, spec.data.q, Part::kQ, v_dim}, token, position, {token});
     }
   }
-  const auto fill_cache = [&](const Array& cache, const Formula& formula, int salt) {
+  const auto fill_cache = [&](const Part& part) {
     for (const auto [page, position] : slots) {
-      fill_token(cache, formula, position, position, {page, position % spec.page_size}, salt);
+      fill_token(part, position, position, {page, position % spec.page_size});
     }
   };
-  fill_cache(scenario.k_cache, spec.data.k, 1);
-  fill_cache(scenario.v_cache, spec.data.v, 2);
+  const Array& k = scenario.k_cache;
+  const int first = spec.dims.is_latent() ? v_dim : 0;
+  fill_cache({k.slice(3, first, k.size(3) - first), spec.data.k, Part::kK, first});
+  fill_cache({scenario.k_rope_cache, spec.data.k, Part::kK, v_dim});
+  fill_cache({scenario.v_cache, spec.data.v, Part::kV});
 }
 
 }  // namespace
@@ -225,7 +248,9 @@ Scenario::Scenario(Case description, Contents contents) : spec(std::move(descrip
 }
 
 Inputs Scenario::inputs(Device device) const {
-  return {q.on(device), k_cache.on(device), v_cache.on(device)};
+  Inputs inputs{q.on(device), k_cache.on(device), v_cache.on(device)};
+  if (spec.dims.rope_apart() > 0) inputs.rope = {q_rope.on(device), k_rope_cache.on(device)};
+  return inputs;
 }
 
 Batch Scenario::batch(Device device) const {

@@ -54,6 +54,7 @@ struct Scenario {
 
   Case spec;  ///< with its precision, its padding and every request's pages filled in
   Array q, k_cache, v_cache, block_table, seq_lens, cu_seqlens_q, page_indptr;
+  Array q_rope, k_rope_cache;             ///< without columns, unless the rotary part lies apart
   int query_tokens = 0;                   ///< of q's rows, those that are not padding
   std::int64_t distinct_kv_bytes = 0;     ///< of the slots that some query sees
   std::int64_t per_request_kv_bytes = 0;  ///< the same, counted once for each request
