@@ -150,7 +150,10 @@ AppendProblem check_append(const View& k_view, const View& v_view, const Mutable
   require<TypeError>(v.dtype() == k.dtype(), "v has dtype ", v.dtype(), ", but k has ", k.dtype(),
                      ". Give them one dtype.");
   slots.require_integers().require_device(k.device(), "k_cache").require_shape({k.size(0)});
-  if (caches.v.is_first_columns_of(caches.k) && v.is_first_columns_of(k)) {
+  if (caches.v.is_first_columns_of(caches.k) && !caches.v.empty()) {
+    require(v.is_first_columns_of(k),
+            "v_cache overlaps k_cache as its first columns, but v is not the same view of k. For a "
+            "latent, pass k[..., :v_dim]; otherwise, give V a cache of its own.");
     problem.v.dim = 0;  // a latent, which is written with k
   } else {
     caches.v.require_apart_from(caches.k);

@@ -17,7 +17,9 @@ struct Tokens {
   Tokens(const Case& spec, DType dtype, const std::vector<double>& where)
       : k(Array::normal(dtype, {std::ssize(where), spec.heads.kv, spec.dims.qk}, 1, spec.layout)),
         v(Array::normal(dtype, {std::ssize(where), spec.heads.kv, spec.dims.v}, 2, spec.layout)),
-        slots(Array::of(spec.index_dtype, {std::ssize(where)}, where, spec.layout)) {}
+        slots(Array::of(spec.index_dtype, {std::ssize(where)}, where, spec.layout)) {
+    if (spec.dims.is_latent()) v = k.slice(2, 0, spec.dims.v);
+  }
 
   Array k, v, slots;
 };
@@ -55,6 +57,32 @@ TEST_P(Append, ChangesOnlyItsSlotsAcrossAPageEdgeInEveryLayout) {
     append_to(caches, tokens, device());
     EXPECT_TRUE(hold_only(caches, tokens)) << "layout " << layout;
   }
+}
+
+TEST_P(Append, WritesALatentWhoseVIsAViewOfK) {
+  for (const auto& [dims, layout] : {std::pair{Dims{576, 512, Cache::latent}, Layout::token_major},
+                                     {{512, 512, Cache::latent}, Layout::gapped},
+                                     {{288, 256, Cache::latent}, Layout::odd_strides}}) {
+    const Scenario caches = empty_caches(3, {.heads = {1, 1}, .dims = dims, .layout = layout});
+    for (const DType dtype : {DType::bfloat16, DType::float32}) {
+      const Tokens tokens(caches.spec, dtype, {47, -1, 0});
+      append_to(caches, tokens, device());
+      EXPECT_TRUE(hold_only(caches, tokens)) << dims.qk;
+    }
+  }
+}
+
+// Its values could differ from those of k, and the two would race for the same slots.
+TEST_P(Append, RejectsAVOfItsOwnForALatent) {
+  const Scenario caches = empty_caches(2, {.heads = {1, 1}, .dims = {576, 512, Cache::latent}});
+  Tokens tokens(caches.spec, DType::bfloat16, {0, 1});
+  for (const Array& v :
+       {Array::normal(DType::bfloat16, {2, 1, 512}, 2), tokens.k.slice(2, 64, 512)}) {
+    tokens.v = v;
+    EXPECT_TRUE(rejects("v", [&] { append_to(caches, tokens, device()); }));
+  }
+  caches.k_cache.fetch();
+  EXPECT_TRUE(hold_only(caches, Tokens(caches.spec, DType::bfloat16, {})));
 }
 
 TEST_P(Append, SkipsNegativeSlots) {
