@@ -39,6 +39,7 @@ TL_PORTABLE Planned arrange(Executor& exec, const Requests& requests, const Sett
   Planned planned{.requests = requests, .forest = {}, .work = {}, .choices = {}};
   const auto has_common_range = [&](int32_t gap) { return requests.common_ends[gap] > 0; };
   bool shares = exec.any(requests.count, has_common_range);
+  bool may_gang = true;
 
   const auto start = exec.mark();
   for (;; exec.rewind(start)) {
@@ -52,10 +53,12 @@ TL_PORTABLE Planned arrange(Executor& exec, const Requests& requests, const Sett
       shares = planned.choices.shared > 0;
       if (!shares) continue;
     }
-    const Spans spans = make_spans(exec, planned.forest, settings, thrift);
+    const Spans spans = make_spans(exec, planned.forest, settings, may_gang);
     planned.work = schedule(exec, requests, planned.forest, spans, settings, thrift);
     if (planned.work.tally != nullptr) return planned;
-    ++planned.thrift_step;
+    // A gang multiplies the items of each short range, and is worth less than sharing.
+    if (spans.gang == 1) ++planned.thrift_step;
+    may_gang = false;
   }
 }
 

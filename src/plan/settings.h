@@ -32,12 +32,11 @@ struct Thrift {
   int32_t max_levels;         ///< shared nodes above a request
   double price_factor;        ///< above 1, only the nodes that save the most are shared
   int32_t max_cut_row_tiles;  ///< a range with more rows than this is left whole
-  bool may_gang = false;
 
   TL_INLINE static Thrift at_step(int step) {
     switch (step) {
       case 0:
-        return {32, 1, INT32_MAX, true};
+        return {32, 1, INT32_MAX};
       case 1:
         return {4, 8, INT32_MAX};
       case 2:

@@ -176,7 +176,7 @@ TL_PORTABLE void add_cost_of_cuts(Executor& exec, Spans& spans, const Shape& sha
 
 template <class Executor>
 TL_PORTABLE Spans make_spans(Executor& exec, const Forest& forest, const Settings& settings,
-                             const Thrift& thrift) {
+                             bool may_gang) {
   const Shape& shape = settings.shape;
   const CostModel& model = settings.model;
   const auto reads = [&](int32_t node, int side) {
@@ -198,7 +198,7 @@ TL_PORTABLE Spans make_spans(Executor& exec, const Forest& forest, const Setting
                        .rows = {rows.begin * shape.group(), rows.end * shape.group()}};
     }
   });
-  if (thrift.may_gang) spans.gang = detail::choose_gang(exec, spans, forest, shape, model);
+  if (may_gang) spans.gang = detail::choose_gang(exec, spans, forest, shape, model);
 
   const auto is_cut_too_often = [&](int32_t i) {
     return spans[i].narrow && spans[i].column_cost / spans.share_cost > model.max_narrow_cuts;

@@ -32,6 +32,8 @@ bool same_node(const plan::Node& a, const plan::Node& b) {
   return fields(a) == fields(b);
 }
 
+using Share = std::vector<WorkItem>;
+
 /// One scenario, planned in both places with the same settings.
 class Twins {
  public:
@@ -55,6 +57,11 @@ class Twins {
     const plan::Planned& gpu = fetched.planned;
 
     const Tally tally = *host.work.tally;
+    shares_.clear();
+    for (int32_t i = 0; i < tally.shares; ++i) {
+      shares_.emplace_back(host.work.items + host.work.share_begin[i],
+                           host.work.items + host.work.share_begin[i + 1]);
+    }
     expect_same("tally", gpu.work.tally, &tally, 1);
     EXPECT_EQ(fields(gpu.requests.fault), fields(host.requests.fault));
     EXPECT_EQ(gpu.requests.page_count, host.requests.page_count);
@@ -72,6 +79,10 @@ class Twins {
     EXPECT_LE(tally.states, settings_.limits.states);
     return tally;
   }
+
+  /// Of the last plan.
+  const std::vector<Share>& shares() const { return shares_; }
+  int tile_rows() const { return settings_.model.wide.max_rows; }
 
   Result run() const {
     Result result = scenario_.blank_result();
@@ -93,12 +104,34 @@ class Twins {
       cuda::make_runner(device_.index, shape_, 0, cuda::Lifetime::many_calls);
   plan::Settings settings_{};
   plan::Room room_;
+  std::vector<Share> shares_;
 };
 
 /// The planner reads no K or V, so the least of them will do.
 Scenario tables_of(Case spec) {
   spec.dims = {8};
   return Scenario(std::move(spec), Scenario::kTablesOnly);
+}
+
+constexpr Dims kSmallLatent{72, 64, Cache::rope_apart};
+
+bool is_spare(const WorkItem& item) { return item.rows.empty(); }
+
+/// Whether each run of `gang` shares goes through the same tokens, with consecutive rows.
+bool in_gangs_of(const std::vector<Share>& shares, std::size_t gang) {
+  const auto keeps_step = [](const WorkItem& ahead, const WorkItem& item) {
+    return is_spare(item) || (item.table == ahead.table && item.tokens == ahead.tokens &&
+                              item.heads == ahead.heads && item.rows.begin == ahead.rows.end);
+  };
+  for (std::size_t i = 0; i < shares.size(); ++i) {
+    if (i % gang > 0 && !std::ranges::equal(shares[i - 1], shares[i], keeps_step)) return false;
+  }
+  return !shares.empty() && shares.size() % gang == 0;
+}
+
+bool has_spares(const std::vector<Share>& shares) {
+  return std::ranges::any_of(
+      shares, [](const Share& share) { return std::ranges::any_of(share, is_spare); });
 }
 
 ON_EVERY_GPU(DevicePlanner);
@@ -160,6 +193,64 @@ TEST_P(DevicePlanner, MatchesTheHostOnBadValues) {
     scenario.seq_lens.set({row + 20}, -1);
     twins.expect_same_plan();
   }
+}
+
+// 33 SMs leave one outside any gang.
+TEST_P(DevicePlanner, FormsGangsWhoseSpareMembersDoNoHarm) {
+  const std::tuple<Dims, int, int, bool> cases[] = {{kSmallLatent, 2, 33, false},
+                                                    {kSmallLatent, 4, 4, false},
+                                                    {kSmallLatent, 2, 6, true},
+                                                    {{16}, 2, 4, false}};
+  for (const auto& [dims, gang, sms, is_invariant] : cases) {
+    SCOPED_TRACE(testing::Message()
+                 << "dim " << dims.qk << ", " << gang << " of " << sms << " SMs");
+    GetParam().resize(sms);
+    Case spec{.requests = lengths({1}),
+              .heads = {16, 1},
+              .dims = dims,
+              .plan = {.causal = false, .batch_invariant = is_invariant}};
+    const int tile_queries = Twins(Scenario(spec), device()).tile_rows() / 16;
+    spec.requests = with_queries({gang * tile_queries, 1},
+                                 lengths({dims.is_latent() && gang == 2 ? 330 : 700, 1}));
+    const Scenario scenario(spec);
+    Twins twins(scenario, device());
+    twins.expect_same_plan();
+    EXPECT_TRUE(matches_reference(scenario, twins.run()));
+    if (info().gpus.at(device().index).sms % gang != 0 && GetParam().is_real_gpu()) continue;
+    EXPECT_TRUE(in_gangs_of(twins.shares(), gang));
+    EXPECT_TRUE(has_spares(twins.shares()));
+  }
+}
+
+TEST_P(DevicePlanner, GangsUpOn128HeadsButNotOn16) {
+  GetParam().resize(132);
+  for (const int heads : {128, 16}) {
+    const Scenario scenario({.requests = lengths({4, 65, 4097, 900}),
+                             .heads = {heads, 1},
+                             .dims = {576, 512, Cache::latent},
+                             .page_size = 64},
+                            Scenario::kTablesOnly);
+    Twins twins(scenario, device());
+    twins.expect_same_plan();
+    EXPECT_EQ(in_gangs_of(twins.shares(), 2), heads == 128);
+    EXPECT_FALSE(has_spares(twins.shares()));
+  }
+}
+
+// In a gang, every member would have an item for each short range: more than the plan holds.
+TEST_P(DevicePlanner, GivesUpItsGangsBeforeAnySharing) {
+  GetParam().resize(4);
+  Requests pairs;
+  for (int i = 0; i < 16; ++i) pairs = pairs + behind(768, copies(2, 1));
+  const Scenario scenario({.requests = behind(256 * 640, pairs),
+                           .heads = {16, 1},
+                           .dims = {16, 8, Cache::rope_apart},
+                           .page_size = 256},
+                          Scenario::kTablesOnly);
+  const Plan plan = scenario.plan(device());
+  EXPECT_EQ(plan.stats().shared_nodes, 17) << plan.describe();
+  EXPECT_EQ(plan.describe().find("with more memory"), std::string::npos);
+  Twins(scenario, device()).expect_same_plan();
 }
 
 // No batch that the model can afford to run outgrows its real budget.
