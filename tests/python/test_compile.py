@@ -325,6 +325,7 @@ def test_making_or_inspecting_a_plan_breaks_the_graph(device):
 
 
 @pytest.mark.filterwarnings("ignore:.*does not know how to trace")
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="a documented error with PyTorch 2.6")
 def test_numpy_arrays_in_a_compiled_function_run_eagerly():
     batch = make_batch()
     plan = tl.plan(*batch)

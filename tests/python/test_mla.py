@@ -87,10 +87,10 @@ def test_a_copy_of_the_latent_and_a_gradient_are_refused():
     with pytest.raises(ValueError, match="v_cache is not a view"):
         tl.plan(*batch).run(batch.q, batch.k_cache, latent)
 
-    def attend(*layer):
-        return tl.paged_attention(*layer, *batch.tables, **rope)
+    def attend(*arguments):
+        return tl.paged_attention(*arguments, **rope)
 
     rope["q_rope"].requires_grad_()
     for function in (attend, torch.compile(attend, backend="aot_eager")):
         with pytest.raises(ValueError, match="q_rope requires grad"):
-            function(q, latent, latent)
+            function(q, latent, latent, *batch.tables)

@@ -113,7 +113,7 @@ def flash_mla_with_kvcache(
 
 def _check_metadata(metadata: object, num_splits: object) -> None:
     """Though unused, they are positional: a scale in their place must not be dropped silently."""
-    if not isinstance(metadata, FlashMLASchedMeta | Tensor):
+    if not isinstance(metadata, (FlashMLASchedMeta, Tensor)):  # PyTorch 2.6 cannot trace a `|`
         raise TypeError(
             f"tile_scheduler_metadata is {metadata!r}. Pass the first result of get_mla_metadata."
         )
