@@ -22,11 +22,13 @@ RACE_CASES = (
     "*/pages_shared_of_1",
     "*/layout_odd_strides_dim_72",
     "*/sharing_binary_tree",
+    "*/latent_dims_576_512",
 )
 MEMORY_CASES = (
     *RACE_CASES,
     "*/dims_192_128",
     "*/dims_256_256",
+    "*/latent_odd_dims_*",
     "*/pages_table_padded_with_*",
     "*/pages_window_starts_inside_one_of_48",
     "*/mask_prefill_beside_decode",
