@@ -78,8 +78,7 @@ def test_half_of_the_rotary_pair_is_refused(missing):
         plan.run(*layer, **rope)
 
 
-@pytest.mark.filterwarnings("ignore:.*does not know how to trace")
-def test_a_copy_of_the_latent_and_a_gradient_are_refused():
+def test_a_copy_of_the_latent_is_refused():
     batch = to_torch(make_latent_batch(16))
     (q, latent, _), rope = apart(batch)
     with pytest.raises(ValueError, match="v_cache is not the same array"):
@@ -87,10 +86,17 @@ def test_a_copy_of_the_latent_and_a_gradient_are_refused():
     with pytest.raises(ValueError, match="v_cache is not a view"):
         tl.plan(*batch).run(batch.q, batch.k_cache, latent)
 
+
+@pytest.mark.filterwarnings("ignore:.*does not know how to trace")
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="PyTorch 2.6 raises an error of its own")
+def test_no_gradient_of_the_rotary_part_is_dropped():
+    batch = to_torch(make_latent_batch(16))
+    layer, rope = apart(batch)
+
     def attend(*arguments):
         return tl.paged_attention(*arguments, **rope)
 
     rope["q_rope"].requires_grad_()
     for function in (attend, torch.compile(attend, backend="aot_eager")):
         with pytest.raises(ValueError, match="q_rope requires grad"):
-            function(q, latent, latent, *batch.tables)
+            function(*layer, *batch.tables)
