@@ -25,6 +25,7 @@ find_package(Threads REQUIRED)
 
 # Everything but the CUDA back end, as objects that the tests link with their model of a GPU too.
 add_library(trunkline_host OBJECT
+  src/api/appending.cpp
   src/api/argument.cpp
   src/api/batch.cpp
   src/api/checks.cpp
@@ -32,6 +33,7 @@ add_library(trunkline_host OBJECT
   src/api/operations.cpp
   src/api/overlap.cpp
   src/api/plan.cpp
+  src/api/scoring.cpp
   src/api/sizing.cpp
   src/cpu/backend.cpp
   src/cpu/dispatch.cpp

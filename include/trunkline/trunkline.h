@@ -11,6 +11,7 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <variant>
 
 #include "trunkline/runtime.h"
 #include "trunkline/view.h"
@@ -21,7 +22,20 @@ struct TypeError : std::invalid_argument {
   using std::invalid_argument::invalid_argument;
 };
 
+/// A rotary embedding. Of a vector's first rotary_dim columns, each pair (x, y) becomes
+/// (x cos - y sin, y cos + x sin). Of a latent, the columns are those beyond V.
+struct Rotary {
+  View cos;  ///< [max_positions, rotary_dim / 2], in any floating dtype of 16 or 32 bits
+  View sin;
+  bool interleaved = false;  ///< pairs are (2i, 2i + 1), and not (i, i + rotary_dim / 2)
+  /// [tokens], on the caches' device. Absent, in attention: each token's place in its sequence.
+  std::optional<View> positions{};
+};
+
 /// One layer's tensors. The last dimension is contiguous; the other strides are free.
+///
+/// If q is [batch, seq, q_heads, qk_dim], each request has `seq` query tokens, and [batch, seq]
+/// stands for [tokens] in every other array of the call.
 ///
 /// For latent attention (MLA), `v_cache` is a view of the first columns of `k_cache`, and each row
 /// is then read once. Its rotary part may also lie apart: see `Rope`.
@@ -32,26 +46,52 @@ struct Inputs {
     View k_cache;  ///< [pages, page_size, kv_heads, rope_dim]
   };
 
+  /// The query tokens' own K and V. The call first writes them into the caches, as `append` does.
+  struct Appended {
+    View k;                        ///< [tokens, kv_heads, qk_dim]
+    View v;                        ///< [tokens, kv_heads, v_dim]
+    std::optional<View> k_rope{};  ///< [tokens, kv_heads, rope_dim], if there is a `Rope`
+    /// Turns k before it is stored, and q before it is used.
+    std::optional<Rotary> rotary{};
+    /// With `rotary`: room like q, or like `Rope::q` if there is one. It may be that array itself.
+    std::optional<MutableView> rotated_q{};
+  };
+
   View q;        ///< [tokens, q_heads, qk_dim]
   View k_cache;  ///< [pages, page_size, kv_heads, qk_dim]
   View v_cache;  ///< [pages, page_size, kv_heads, v_dim]
   std::optional<Rope> rope{};
+  std::optional<Appended> appended{};
 };
 
 /// They may not overlap the inputs, except that `out` may be q itself, or one part of a merge.
 struct Outputs {
-  MutableView out;                   ///< [tokens, q_heads, v_dim], in q's dtype or float32
+  /// [tokens, q_heads, v_dim], in float32 or in q's dtype; for an FP8 q, in bfloat16
+  MutableView out;
   std::optional<MutableView> lse{};  ///< [tokens, q_heads], float32, natural log
 };
 
 /// One step's requests, as int32 or int64 with any strides, on the CPU or on the cache's device.
 struct Batch {
-  View block_table;  ///< [batch, max_pages]; entries that no query sees are never read
-  View seq_lens;     ///< [batch], including the query tokens
-  std::optional<View> cu_seqlens_q{};  ///< [batch + 1]; absent: one query token per request
+  /// [batch, max_pages]; entries that no query sees are never read.
+  /// Left as `{}`, the caches are dense: request i has page i, so `page_size` is their length.
+  View block_table{};
+  /// [batch], including the query tokens. For dense caches it may be left as `{}`: all they hold.
+  View seq_lens{};
+  /// [batch + 1]; absent: one query token per request, or `seq` of them
+  std::optional<View> cu_seqlens_q{};
   /// [batch + 1]. With it, `block_table` is a vector, and request i's row starts at entry
   /// `page_indptr[i]` and ends before `page_indptr[i + 1]` (CSR).
   std::optional<View> page_indptr{};
+  /// [batch + 1]. With it, there is no table, the caches are packed as [total, kv_heads, dim], and
+  /// request i has their tokens from `cu_seqlens_k[i]` up to `cu_seqlens_k[i + 1]`.
+  std::optional<View> cu_seqlens_k{};
+  /// [batch]: how many of a request's query tokens are real. The rest give zeros and -inf.
+  std::optional<View> seqused_q{};
+  /// [batch]: how many of the `seq_lens` tokens come before the sequence's first. None sees them.
+  std::optional<View> left_pad{};
+  /// [batch]: each request's row of the table, or of dense caches, which may then have any number.
+  std::optional<View> batch_index{};
 };
 
 /// A query at position p sees keys p - left to p + right. -1 is no bound.
@@ -88,10 +128,39 @@ struct PlanOptions {
   /// For partial states, of `workspace_bytes` or more. It holds nothing between runs, so plans that
   /// never run at once may share it. It must outlive the plan's runs. Absent: the plan has its own.
   std::optional<Buffer> workspace{};
+  /// The first keys, which stay visible behind a window or a chunk. Its right edge still holds.
+  std::int64_t sink_tokens = 0;
+  /// If not 0, sequences are cut into chunks of this many tokens, and a query sees only its own.
+  std::int64_t attention_chunk = 0;
+  /// Whether the query heads of a KV head share its tiles. Absent: the planner's choice.
+  std::optional<bool> pack_gqa{};
 };
 
+/// What stored values are multiplied by to give the true ones: a number, or a float32 array on the
+/// caches' device that broadcasts to [batch, kv_heads].
+using Scale = std::variant<double, View>;
+
+/// A score is `scale` q.k, then capped, then biased, then masked. Arrays lie on the caches' device.
 struct RunOptions {
-  std::optional<double> scale{};  ///< multiplies q.k; absent: 1 / sqrt(qk_dim + rope_dim)
+  std::optional<double> scale{};  ///< absent: 1 / sqrt(qk_dim + rope_dim)
+  double softcap = 0;             ///< if not 0, a score s becomes softcap tanh(s / softcap)
+  /// float32 that broadcasts to [batch, q_heads]. A score loses the slope times its distance.
+  std::optional<View> alibi_slopes{};
+  /// [q_heads]: one more score for each query, which counts in the LSE and has no value.
+  std::optional<View> sink_logits{};
+  /// Boolean [tokens, most queries of a request]: which of its request's query tokens each may see.
+  /// It only hides keys, so `causal` and the window still hold.
+  std::optional<View> tree_mask{};
+  Scale q_scale = 1.0;
+  Scale k_scale = 1.0;
+  Scale v_scale = 1.0;
+};
+
+struct AppendOptions {
+  /// Values are divided by these. An array broadcasts to [1, kv_heads].
+  Scale k_scale = 1.0;
+  Scale v_scale = 1.0;
+  std::optional<Rotary> rotary{};  ///< turns k, and needs `positions`
 };
 
 struct PlanStats {
@@ -156,18 +225,36 @@ void paged_attention(const Inputs& inputs, const Batch& batch, const Outputs& ou
                      const PlanOptions& plan_options = {}, const RunOptions& run_options = {},
                      Stream stream = nullptr);
 
+/// `paged_attention` for dense or packed K and V, which is not causal unless asked to be.
+///
+/// On a GPU, a batch without arrays is planned only once while its shapes repeat.
+void attention(const Inputs& inputs, const Outputs& outputs, const Batch& batch = {},
+               const PlanOptions& plan_options = {.causal = false},
+               const RunOptions& run_options = {}, Stream stream = nullptr);
+
 /// Combines attention over disjoint sets of keys into attention over their union.
 ///
 /// `outs` is [parts, tokens, heads, dim] and `lses` is float32 [parts, tokens, heads]. A part whose
 /// LSE is infinite is empty, and its output is ignored.
 void merge(const View& outs, const View& lses, const Outputs& outputs, Stream stream = nullptr);
 
-/// Writes k and v, [tokens, kv_heads, dim], into the caches, converting to the caches' dtype.
+/// Writes k and v, [tokens, kv_heads, dim], into the caches, converting to the caches' dtype. FP8
+/// saturates at 448.
 ///
 /// Where `v_cache` is the first columns of `k_cache`, v must be those of k.
 /// `slots` is [tokens]: page * page_size + offset, or negative to skip the token. A slot past the
 /// end is an error on the CPU; on a GPU, where finding out would stall the stream, it is skipped.
 void append(const View& k, const View& v, const MutableView& k_cache, const MutableView& v_cache,
-            const View& slots, Stream stream = nullptr);
+            const View& slots, const AppendOptions& options, Stream stream = nullptr);
+
+inline void append(const View& k, const View& v, const MutableView& k_cache,
+                   const MutableView& v_cache, const View& slots, Stream stream = nullptr) {
+  append(k, v, k_cache, v_cache, slots, AppendOptions{}, stream);
+}
+
+/// Writes x, [tokens, heads, dim], turned by `rotary`, which needs `positions`. `out` may be x.
+///
+/// A position outside the tables is an error on the CPU, and gives NaN on a GPU.
+void rotate(const View& x, const Rotary& rotary, const MutableView& out, Stream stream = nullptr);
 
 }  // namespace trunkline

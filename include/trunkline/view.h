@@ -10,10 +10,19 @@
 
 namespace trunkline {
 
-enum class DType : std::uint8_t { float32, float16, bfloat16, int32, int64 };
+enum class DType : std::uint8_t {
+  float32,
+  float16,
+  bfloat16,
+  int32,
+  int64,
+  float8_e4m3,  ///< without infinities, as PyTorch's float8_e4m3fn
+  boolean,      ///< a byte, true unless 0
+};
 
 constexpr int size_of(DType dtype) {
   if (dtype == DType::int64) return 8;
+  if (dtype == DType::float8_e4m3 || dtype == DType::boolean) return 1;
   return dtype == DType::float16 || dtype == DType::bfloat16 ? 2 : 4;
 }
 

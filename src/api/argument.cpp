@@ -14,16 +14,44 @@ std::ostream& operator<<(std::ostream& out, Dims dims) {
   return out << ']';
 }
 
+View with_leading_axes(View view, int rank) {
+  const int added = rank - view.rank;
+  for (int axis = rank - 1; axis >= 0; --axis) {
+    view.shape[axis] = axis < added ? 1 : view.shape[axis - added];
+    view.strides[axis] = axis < added ? 0 : view.strides[axis - added];
+  }
+  view.rank = rank;
+  return view;
+}
+
 Argument::Argument(const char* name, const View& view, int rank, const char* layout)
-    : name_(name), layout_(layout), view_(view) {
+    : Argument(name, view, rank, layout, false) {}
+
+Argument Argument::of_tokens(const char* name, const View& view, int rank, const char* layout) {
+  return {name, view, rank, layout, view.rank == rank + 1};
+}
+
+Argument Argument::alike(const char* name, const View& view, int rank, const char* layout) const {
+  const Argument other(name, view, rank, layout, in_sequences_);
+  require(other.sequence_tokens() == sequence_tokens(), name, " has shape ", other.dims(), ", but ",
+          name_, " has ", dims(), ". Give them the same batch and seq.");
+  return other;
+}
+
+Argument::Argument(const char* name, const View& view, int rank, const char* layout,
+                   bool in_sequences)
+    : name_(name), layout_(layout), view_(view), in_sequences_(in_sequences) {
+  rank += lead();
   require(view.rank == rank, name, " has ", view.rank, " dimensions, but needs ", rank, ": ",
-          layout,
+          layout, in_sequences ? ", with [batch, seq] for tokens" : "",
           view.rank < rank ? ". Add the missing axis, as in x[:, None]."
                            : ". Drop or flatten an axis, as in x[:, 0].");
   for (int axis = 0; axis < rank; ++axis) {
-    require(size(axis) >= 0 && size(axis) < INT32_MAX, name, " has shape ", dims(),
+    require(view.shape[axis] >= 0 && view.shape[axis] < INT32_MAX, name, " has shape ", dims(),
             ", but each size must be from 0 to ", INT32_MAX - 1, ".");
   }
+  require(rank == 0 || size(0) < INT32_MAX, name, " has shape ", dims(), ", but may have at most ",
+          INT32_MAX - 1, " tokens. Split the batch.");
   if (empty()) return;
   require(view.data != nullptr, name, " has shape ", dims(),
           " but no memory: its data is null. Pass an allocated array.");
@@ -37,12 +65,27 @@ bool Argument::empty() const {
 }
 
 const Argument& Argument::require_vectors() const {
+  return dtype() == DType::float8_e4m3 ? require_rows() : require_floats().require_rows();
+}
+
+const Argument& Argument::require_rows() const {
+  const int last = view_.rank - 1;
+  require(empty() || view_.shape[last] == 1 || stride(last) == 1, name_, " has stride ",
+          stride(last),
+          " in its last dimension, which must be contiguous. Pass a contiguous copy.");
+  return *this;
+}
+
+const Argument& Argument::require_floats() const {
   require<TypeError>(
       dtype() == DType::float32 || dtype() == DType::float16 || dtype() == DType::bfloat16, name_,
       " has dtype ", dtype(), ". Convert it to bfloat16, float16 or float32.");
-  const int last = view_.rank - 1;
-  require(empty() || size(last) == 1 || stride(last) == 1, name_, " has stride ", stride(last),
-          " in its last dimension, which must be contiguous. Pass a contiguous copy.");
+  return *this;
+}
+
+const Argument& Argument::require_dtype_of(const Argument& other) const {
+  require<TypeError>(dtype() == other.dtype(), name_, " has dtype ", dtype(), ", but ", other.name_,
+                     " has ", other.dtype(), ". Give them one dtype.");
   return *this;
 }
 
@@ -59,8 +102,11 @@ const Argument& Argument::require_integers() const {
 }
 
 const Argument& Argument::require_shape(std::initializer_list<int64_t> shape) const {
-  require(std::equal(shape.begin(), shape.end(), view_.shape.begin()), name_, " has shape ", dims(),
-          ", but the other arguments need ", Dims{shape.begin(), view_.rank}, ": ", layout_, ".");
+  int axis = 0;
+  const bool fits =
+      std::ranges::all_of(shape, [&](int64_t wanted) { return size(axis++) == wanted; });
+  require(fits, name_, " has shape ", dims(), ", but the other arguments need ",
+          Dims{shape.begin(), view_.rank - lead()}, ": ", layout_, ".");
   return *this;
 }
 
@@ -86,7 +132,8 @@ const Argument& Argument::require_apart_from(const Argument& other) const {
 bool Argument::is_slice_of(const Argument& other) const {
   const int skipped = other.view_.rank - view_.rank;
   for (int axis = 0; axis < view_.rank; ++axis) {
-    if (size(axis) != other.size(axis + skipped) || stride(axis) != other.stride(axis + skipped)) {
+    if (view_.shape[axis] != other.view_.shape[axis + skipped] ||
+        stride(axis) != other.stride(axis + skipped)) {
       return false;
     }
   }
@@ -98,15 +145,16 @@ bool Argument::is_slice_of(const Argument& other) const {
 }
 
 int64_t Argument::stride(int axis) const {
-  return axis < view_.rank && size(axis) > 1 ? view_.strides[axis] : 0;
+  return axis < view_.rank && view_.shape[axis] > 1 ? view_.strides[axis] : 0;
 }
 
 bool Argument::is_first_columns_of(const Argument& other) const {
   const int last = view_.rank - 1;
-  if (dtype() != other.dtype() || size(last) > other.size(last)) return false;
+  if (dtype() != other.dtype() || view_.shape[last] > other.view_.shape[last]) return false;
   if (empty()) return other.empty();
   for (int axis = 0; axis < last; ++axis) {
-    if (size(axis) != other.size(axis) || stride(axis) != other.stride(axis)) return false;
+    if (view_.shape[axis] != other.view_.shape[axis] || stride(axis) != other.stride(axis))
+      return false;
   }
   return view_.data == other.view_.data;
 }
@@ -117,8 +165,17 @@ void* Argument::data(int64_t first_column) const {
   return empty() ? first : first + first_column * size_of(dtype());
 }
 
+bool Argument::is_aligned() const {
+  auto bits = reinterpret_cast<uintptr_t>(view_.data);
+  for (int axis = 0; axis + 1 < view_.rank; ++axis) bits |= stride(axis) * size_of(dtype());
+  return empty() || bits % 16 == 0;
+}
+
 TokenArray Argument::tokens(int64_t first_column) const {
-  return {data(first_column), stride(0), stride(1)};
+  if (!in_sequences_ || empty()) return {data(first_column), stride(0), stride(1)};
+  const int64_t each = view_.shape[1];
+  return {data(first_column), stride(1), stride(2), stride(0) - each * stride(1),
+          Divisor(static_cast<uint32_t>(each))};
 }
 
 PagedArray Argument::pages(int64_t first_column) const {
@@ -126,8 +183,8 @@ PagedArray Argument::pages(int64_t first_column) const {
 }
 
 IndexArray Argument::indices() const {
-  return {view_.data, dtype() == DType::int64, !device().is_cpu() && !empty(), stride(0),
-          stride(1)};
+  return {view_.data, true,     dtype() == DType::int64, !device().is_cpu() && !empty(),
+          stride(0),  stride(1)};
 }
 
 }  // namespace trunkline::api

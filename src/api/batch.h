@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "api/checks.h"
 #include "plan/requests.h"
 #include "trunkline/trunkline.h"
 
@@ -10,8 +11,8 @@ namespace trunkline::api {
 
 constexpr int64_t kMaxRequests = int64_t{1} << 24;
 
-/// Reads only shapes. `device` is the cache's.
-plan::BatchArrays check_batch(const Batch& batch, const Shape& shape, Device device);
+/// Reads only shapes.
+plan::BatchArrays check_batch(const Batch& batch, const Purpose& purpose);
 
 /// Checks `cu_seqlens_q` if that is on the host. Absent if it is on a GPU.
 std::optional<int64_t> count_query_tokens(const plan::BatchArrays& batch, const Shape& shape);

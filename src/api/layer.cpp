@@ -8,6 +8,16 @@ namespace {
 
 constexpr int kMaxHeads = 1 << 16;
 
+Argument cache_argument(const char* name, const View& view, bool is_packed,
+                        const char* paged_layout) {
+  if (!is_packed) return {name, view, 4, paged_layout};
+  const char* layout = "[total, kv_heads, dim], since cu_seqlens_k is given";
+  const Argument packed(name, view, 3, layout);
+  require(packed.size(0) <= kMaxLength, name, " has ", packed.size(0),
+          " tokens, over the limit of ", kMaxLength, ". Split the batch.");
+  return {name, with_leading_axes(view, 4), 4, layout};
+}
+
 void check_head_dim(const Argument& cache, int most) {
   const int64_t dim = cache.size(3);
   require(dim > 0 && dim <= most && dim % kDimMultiple == 0, cache.name(), " has head dim ", dim,
@@ -28,26 +38,27 @@ void check_queries(const Argument& q, const Argument& k) {
   require(q.size(0) * q.size(1) <= plan::kMaxQueryHeads, "q has ", q.size(0), " tokens of ",
           q.size(1), " heads, but tokens x heads is limited to ", plan::kMaxQueryHeads,
           ". Split the batch.");
+  const bool fits = q.dtype() == k.dtype() || k.dtype() == DType::float8_e4m3;
   if (q.device().is_cpu()) {
-    require<TypeError>(q.dtype() == k.dtype() || q.dtype() == DType::float32, "q has dtype ",
-                       q.dtype(), ", but k_cache has ", k.dtype(),
+    require<TypeError>(fits || q.dtype() == DType::float32, "q has dtype ", q.dtype(),
+                       ", but k_cache has ", k.dtype(),
                        ". Convert q to the cache's dtype or to float32.");
   } else {
-    require<TypeError>(q.dtype() == k.dtype() && q.dtype() != DType::float32, "q has dtype ",
-                       q.dtype(), " and k_cache has ", k.dtype(),
-                       ". On a GPU, convert both to bfloat16 or both to float16.");
+    require<TypeError>(
+        fits && q.dtype() != DType::float32, "q has dtype ", q.dtype(), " and k_cache has ",
+        k.dtype(),
+        ". On a GPU, convert q to bfloat16 or float16, and the cache to the same or to FP8.");
   }
 }
 
-Layer::Rope check_rope(const Inputs::Rope& views, const Argument& q, const Caches& caches) {
+Layer::Rope check_rope(const Inputs::Rope& views, const Argument& q, const Caches& caches,
+                       bool is_packed) {
   const Argument& k = caches.k;
-  const Layer::Rope rope{
-      {"q_rope", views.q, 3, "[tokens, q_heads, rope_dim]"},
-      {"k_rope_cache", views.k_cache, 4, "[pages, page_size, kv_heads, rope_dim]"}};
+  const Layer::Rope rope{q.alike("q_rope", views.q, 3, "[tokens, q_heads, rope_dim]"),
+                         cache_argument("k_rope_cache", views.k_cache, is_packed,
+                                        "[pages, page_size, kv_heads, rope_dim]")};
   const auto check_like = [](const Argument& part, const Argument& whole) {
-    part.require_vectors().require_device(whole.device(), whole.name());
-    require<TypeError>(part.dtype() == whole.dtype(), part.name(), " has dtype ", part.dtype(),
-                       ", but ", whole.name(), " has ", whole.dtype(), ". Give them one dtype.");
+    part.require_vectors().require_device(whole.device(), whole.name()).require_dtype_of(whole);
   };
   check_like(rope.q, q);
   check_like(rope.k, k);
@@ -73,28 +84,37 @@ void check_dims_for_gpu(const Shape& shape) {
           " only where V is the first columns of K. Pass k_cache[..., :v_dim], not a copy of it.");
 }
 
+/// A GPU moves FP8 only in whole packets.
+void check_fp8_for_gpu(const Argument& array, int64_t dim) {
+  if (array.dtype() != DType::float8_e4m3) return;
+  require(dim % 16 == 0, array.name(), " has head dim ", dim,
+          ", but in FP8 a GPU needs a multiple of 16. Pad it with zeros.");
+  require(array.is_aligned(), array.name(),
+          " has rows that do not start at multiples of 16 bytes, which a GPU needs in FP8. Pass a "
+          "contiguous copy.");
+}
+
 }  // namespace
 
-Caches::Caches(const View& k_cache, const View& v_cache)
-    : k("k_cache", k_cache, 4, "[pages, page_size, kv_heads, qk_dim]"),
-      v("v_cache", v_cache, 4, "[pages, page_size, kv_heads, v_dim]") {
+Caches::Caches(const View& k_cache, const View& v_cache, bool are_packed)
+    : k(cache_argument("k_cache", k_cache, are_packed, "[pages, page_size, kv_heads, qk_dim]")),
+      v(cache_argument("v_cache", v_cache, are_packed, "[pages, page_size, kv_heads, v_dim]")) {
   k.require_vectors();
   v.require_vectors()
       .require_device(k.device(), k.name())
-      .require_shape({k.size(0), k.size(1), k.size(2), v.size(3)});
-  require<TypeError>(v.dtype() == k.dtype(), "v_cache has dtype ", v.dtype(), ", but k_cache has ",
-                     k.dtype(), ". Give them one dtype.");
-  require(k.size(1) > 0 && k.size(2) > 0, "k_cache has shape ", k.dims(),
-          ", but needs a page size and a number of heads of at least 1.");
+      .require_shape({k.size(0), k.size(1), k.size(2), v.size(3)})
+      .require_dtype_of(k);
+  require(k.size(2) > 0, "k_cache has shape ", k.dims(), ", but needs at least 1 head.");
 }
 
-Layer::Layer(const Inputs& inputs)
-    : q("q", inputs.q, 3, "[tokens, q_heads, qk_dim]"), caches(inputs.k_cache, inputs.v_cache) {
+Layer::Layer(const Inputs& inputs, bool has_packed_caches)
+    : q(Argument::of_tokens("q", inputs.q, 3, "[tokens, q_heads, qk_dim]")),
+      caches(inputs.k_cache, inputs.v_cache, has_packed_caches) {
   const auto& [k, v] = caches;
   check_head_dim(k, kMaxQkDim);
   check_head_dim(v, kMaxVDim);
   check_queries(q, k);
-  if (inputs.rope) rope = check_rope(*inputs.rope, q, caches);
+  if (inputs.rope) rope = check_rope(*inputs.rope, q, caches, has_packed_caches);
   // A smaller K may stand in for V just while planning, and its second reading hits the cache.
   const bool is_latent = rope || (k.size(3) > kMaxSeparateDim && v.is_first_columns_of(k));
   shape = {.q_heads = static_cast<int32_t>(q.size(1)),
@@ -102,11 +122,18 @@ Layer::Layer(const Inputs& inputs)
            .qk_dim = static_cast<int32_t>(k.size(3) + (rope ? rope->k.size(3) : 0)),
            .v_dim = static_cast<int32_t>(v.size(3)),
            .pages = static_cast<int32_t>(k.size(0)),
-           .page_size = static_cast<int32_t>(k.size(1)),
+           .page_size = static_cast<int32_t>(greater<int64_t>(k.size(1), 1)),
            .q_dtype = q.dtype(),
            .kv_dtype = k.dtype(),
            .latent = is_latent};
-  if (!q.device().is_cpu()) check_dims_for_gpu(shape);
+  if (q.device().is_cpu()) return;
+  check_dims_for_gpu(shape);
+  check_fp8_for_gpu(k, k.size(3));
+  check_fp8_for_gpu(v, v.size(3));
+  check_fp8_for_gpu(q, q.size(2));
+  if (!rope) return;
+  check_fp8_for_gpu(rope->k, rope->k.size(3));
+  check_fp8_for_gpu(rope->q, rope->q.size(2));
 }
 
 void Layer::require_plan_for(const Shape& planned, Device device) const {
@@ -117,9 +144,11 @@ void Layer::require_plan_for(const Shape& planned, Device device) const {
                      ". Make a plan for these arrays.");
   Shape sizes = shape;
   sizes.latent = planned.latent;
+  sizes.repeats = planned.repeats;
+  sizes.kv_heads *= planned.repeats;
   require(sizes == planned, "q, k_cache and v_cache have shapes ", q.dims(), ", ", caches.k.dims(),
           " and ", caches.v.dims(), ", but the plan is for ", planned.q_heads, "/",
-          planned.kv_heads, " heads of dims ", planned.qk_dim, "/", planned.v_dim, " in ",
+          planned.cache_heads(), " heads of dims ", planned.qk_dim, "/", planned.v_dim, " in ",
           planned.pages, " pages of ", planned.page_size, ". Make a plan for these arrays.");
   require(!planned.latent || caches.v.is_first_columns_of(caches.k),
           "v_cache is not a view of the first columns of k_cache, as it was when the plan was "
@@ -137,7 +166,8 @@ Problem Layer::problem(const Shape& planned) const {
           .k = rope ? rope->k.pages() : caches.k.pages(first),
           .v = caches.v.pages(),
           .result = {},
-          .unit = {}};
+          .scoring = {},
+          .ending = {}};
 }
 
 }  // namespace trunkline::api

@@ -12,7 +12,8 @@ struct Caches {
   Argument k;
   Argument v;
 
-  Caches(const View& k_cache, const View& v_cache);
+  /// Packed caches count as one page.
+  Caches(const View& k_cache, const View& v_cache, bool are_packed = false);
 };
 
 struct Layer {
@@ -26,12 +27,12 @@ struct Layer {
   std::optional<Rope> rope;
   Shape shape;
 
-  explicit Layer(const Inputs& inputs);
+  Layer(const Inputs& inputs, bool has_packed_caches);
 
   /// Throws unless a plan for `planned` can run it.
   void require_plan_for(const Shape& planned, Device device) const;
 
-  /// Without its result and scale.
+  /// Without its result and scoring.
   Problem problem(const Shape& planned) const;
 };
 

@@ -47,7 +47,7 @@ plan::Extent Sizing::capacity_for(const plan::BatchArrays& batch, int64_t query_
     require(extent.table_entries <= capacity_.table_entries, "block_table has ",
             extent.table_entries, " entries, but the plan's capacity is ", capacity_.requests,
             " requests of ", *declared_->max_pages, " pages. Make a plan with a larger capacity.");
-  } else if (!batch.is_csr) {
+  } else if (!batch.is_csr()) {
     extent.table_entries = capacity_.requests * batch.table_width;
   }
   return grown_for(extent);

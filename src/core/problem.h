@@ -1,8 +1,7 @@
 // An attention call after its arguments have been checked.
 #pragma once
 
-#include "core/state.h"
-#include "trunkline/view.h"
+#include "core/score.h"
 
 namespace trunkline {
 
@@ -24,6 +23,16 @@ struct Shape {
   DType q_dtype = DType::float32;
   DType kv_dtype = DType::float32;
   bool latent = false;  ///< V is also the first `v_dim` of the `qk_dim` columns of the keys
+  /// Above 1 where query heads are not packed. Each of the caches' heads then stands for this many
+  /// of the `kv_heads`.
+  int32_t repeats = 1;
+
+  TL_INLINE int32_t cache_heads() const { return kv_heads / repeats; }
+
+  /// Of an output that is not float32, and of a GPU's operands unless those are FP8.
+  TL_INLINE DType out_dtype() const {
+    return q_dtype == DType::float8_e4m3 ? DType::bfloat16 : q_dtype;
+  }
 
   /// The columns of the keys that V does not hold.
   TL_INLINE int32_t k_dim() const { return latent ? qk_dim - v_dim : qk_dim; }
@@ -32,51 +41,9 @@ struct Shape {
   TL_INLINE int32_t group() const { return q_heads / kv_heads; }
 
   /// Of K and V, for one token and one KV head.
-  TL_INLINE int32_t kv_bytes() const {
-    return (k_dim() + v_dim) * (kv_dtype == DType::float32 ? 4 : 2);
-  }
+  TL_INLINE int32_t kv_bytes() const { return (k_dim() + v_dim) * bytes_of(kv_dtype); }
 
   friend bool operator==(const Shape&, const Shape&) = default;
-};
-
-/// [token, head, dim], with a contiguous last dimension and strides in elements.
-struct TokenArray {
-  void* data = nullptr;
-  int64_t token_stride = 0;
-  int64_t head_stride = 0;
-
-  template <class T>
-  TL_INLINE T* at(int64_t token, int64_t head) const {
-    return static_cast<T*>(data) + token * token_stride + head * head_stride;
-  }
-};
-
-/// [page, token in page, head, dim], likewise.
-struct PagedArray {
-  void* data = nullptr;
-  int64_t page_stride = 0;
-  int64_t token_stride = 0;
-  int64_t head_stride = 0;
-
-  template <class T>
-  TL_INLINE T* at(int64_t page, int64_t token, int64_t head) const {
-    return static_cast<T*>(data) + page * page_stride + token * token_stride + head * head_stride;
-  }
-};
-
-/// A vector or matrix of int32 or int64.
-struct IndexArray {
-  const void* data = nullptr;
-  bool is_int64 = false;
-  bool is_on_gpu = false;
-  int64_t row_stride = 0;
-  int64_t column_stride = 0;
-
-  TL_INLINE int64_t at(int64_t row, int64_t column = 0) const {
-    const int64_t offset = row * row_stride + column * column_stride;
-    return is_int64 ? static_cast<const int64_t*>(data)[offset]
-                    : static_cast<const int32_t*>(data)[offset];
-  }
 };
 
 struct Result {
@@ -94,10 +61,8 @@ struct Problem {
   PagedArray k;
   PagedArray v;
   Result result;
-  /// A score is q.k times `prescale`. That is 1, and kernels skip it, unless the scale is too
-  /// small or negative to be a `unit`, which must keep the scores' order.
-  float prescale = 1;
-  ScoreUnit unit;
+  Scoring scoring;
+  Ending ending;
 };
 
 struct MergeProblem {
@@ -109,24 +74,6 @@ struct MergeProblem {
   int64_t tokens = 0;
   int64_t heads = 0;
   int32_t dim = 0;
-};
-
-struct AppendProblem {
-  struct Side {
-    TokenArray from;
-    PagedArray to;
-    int32_t dim = 0;
-  };
-
-  Side k;
-  Side v;
-  DType from_dtype = DType::float32;
-  DType to_dtype = DType::float32;
-  IndexArray slots;
-  int64_t tokens = 0;
-  int64_t heads = 0;
-  int64_t pages = 0;
-  int64_t page_size = 0;
 };
 
 }  // namespace trunkline

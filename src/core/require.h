@@ -10,7 +10,8 @@
 namespace trunkline {
 
 inline std::ostream& operator<<(std::ostream& out, DType dtype) {
-  constexpr std::array kNames{"float32", "float16", "bfloat16", "int32", "int64"};
+  constexpr std::array kNames{"float32", "float16",     "bfloat16", "int32",
+                              "int64",   "float8_e4m3", "bool"};
   const auto index = static_cast<size_t>(dtype);
   return out << (index < kNames.size() ? kNames[index] : "an unknown dtype");
 }

@@ -8,23 +8,24 @@
 namespace trunkline {
 
 /// A query token. Rows are ordered so that the requests that share a range are adjacent.
-struct Row {
+struct Row : Query {
   enum class Kind : std::uint8_t {
     direct,  ///< its only item writes the output
     merged,  ///< the merge does, from its states, of which it may have none
     faulty,  ///< the merge writes NaN
+    sinks,   ///< a token's second row, which only adds states to those of its first
   };
 
-  int32_t token;  ///< its index in q and in the output
-  int32_t request = 0;
-  int32_t position = 0;
   Range visible{};
   Kind kind = Kind::merged;
-  int32_t first_chunk = 0;  ///< under `Chunking`, the last chunk that goes into its first state
-  int32_t states = 0;       ///< in the workspace, where they are consecutive
+  int32_t first_chunk = 0;   ///< under `Chunking`, the last chunk that goes into its first state
+  int32_t states = 0;        ///< of its token in the workspace, where they are consecutive
+  int32_t other_states = 0;  ///< how many of those come before the row's own
   int64_t first_state = 0;
+  int64_t slot = -1;  ///< in the caches, of its token's own K and V
 
   TL_INLINE bool is_direct() const { return kind == Kind::direct; }
+  TL_INLINE bool is_left_to_merge() const { return kind == Kind::merged || kind == Kind::faulty; }
 
   friend bool operator==(const Row&, const Row&) = default;
 };
@@ -49,9 +50,10 @@ TL_INLINE bool is_folded_in(Range part, Range visible, Chunking chunking) {
 
 /// Some query rows attend to a range of KV tokens, under one or several KV heads.
 struct WorkItem {
-  int64_t table;  ///< position p lies in page `pages[table + p / page_size]`
-  Range tokens;   ///< never empty, though any row may see none of it
-  Range heads;    ///< KV heads
+  int64_t table;  ///< position p lies in page `pages[table + (p + shift) / page_size]`
+  int32_t shift;
+  Range tokens;  ///< never empty, though any row may see none of it
+  Range heads;   ///< KV heads
   /// Empty only for the spare member of a gang.
   Range rows;     ///< packed: r is query head r % group, of each KV head, of row r / group
   int32_t state;  ///< without chunks, which of its rows' states this item gives
@@ -64,8 +66,8 @@ struct WorkItem {
 
   /// The state of `row` that takes the token at `position`.
   TL_INLINE int32_t state_of(const Row& row, int32_t position) const {
-    if (chunking == Chunking::none) return state;
-    return greater(chunk_at(position).index - row.first_chunk, 0);
+    if (chunking == Chunking::none) return row.other_states + state;
+    return row.other_states + greater(chunk_at(position).index - row.first_chunk, 0);
   }
 
   friend bool operator==(const WorkItem&, const WorkItem&) = default;
@@ -74,11 +76,16 @@ struct WorkItem {
 /// The sizes of a plan. A GPU's are known only there.
 struct Tally {
   bool is_valid = false;  ///< if not, every row is faulty
+  int32_t tokens = 0;
   int32_t rows = 0;
   int32_t merged_rows = 0;  ///< those that are not direct
   int32_t items = 0;
   int32_t shares = 0;
-  int32_t short_q = -1;  ///< a run leaves q's tokens here if they were fewer than `rows`
+  int32_t workers = 0;  ///< that the work is worth
+  /// The last items, which are in no share. Workers take them one by one, as they run out of work.
+  int32_t queued = 0;
+  int32_t taken = 0;     ///< a GPU's count of those, which is 0 between runs
+  int32_t short_q = -1;  ///< a run leaves q's tokens here if they were fewer than `tokens`
   int64_t states = 0;    ///< per query head
 
   friend bool operator==(const Tally&, const Tally&) = default;
@@ -134,18 +141,26 @@ struct Job {
   Workspace workspace;
 
   /// On a GPU, only the kernels can tell.
-  TL_INLINE bool q_is_short() const { return problem.tokens < work.tally->rows; }
+  TL_INLINE bool q_is_short() const { return problem.tokens < work.tally->tokens; }
 
   /// Whether the items write all of the output.
   TL_INLINE bool needs_no_merge() const {
     const Tally& tally = *work.tally;
-    return tally.is_valid && tally.merged_rows == 0 && tally.rows == problem.tokens;
+    return tally.is_valid && tally.merged_rows == 0 && tally.tokens == problem.tokens;
   }
 
-  /// A row for each of q's tokens, in some order. Padding is a row without states.
+  TL_INLINE bool has_rows() const { return work.tally->is_valid && !q_is_short(); }
+
+  TL_INLINE int32_t rows_for_merge() const {
+    return problem.tokens + (has_rows() ? work.tally->rows - work.tally->tokens : 0);
+  }
+
+  /// The plan's rows, then one without states for each token by which q is padded.
   TL_INLINE Row row_for_merge(int32_t index) const {
-    if (!work.tally->is_valid || q_is_short()) return {.token = index, .kind = Row::Kind::faulty};
-    return index < work.tally->rows ? work.rows[index] : Row{.token = index};
+    const Tally& tally = *work.tally;
+    if (!has_rows()) return {{.token = index}, {}, Row::Kind::faulty};
+    return index < tally.rows ? work.rows[index]
+                              : Row{{.token = index - tally.rows + tally.tokens}};
   }
 };
 
@@ -158,7 +173,10 @@ struct StoredStates {
   const Row& row;
   int q_head;
 
-  TL_INLINE ScoreUnit unit() const { return job.problem.unit; }
+  TL_INLINE ScoreUnit unit() const { return job.problem.scoring.unit; }
+  TL_INLINE Finished finish(Softmax total) const {
+    return job.problem.ending.finish(total, job.problem.scoring, row, q_head);
+  }
   TL_INLINE Softmax start() const { return {.sum = row.kind == Row::Kind::faulty ? kNan : 0}; }
   TL_INLINE int64_t count() const { return row.states; }
   TL_INLINE Softmax softmax(int64_t i) const {
@@ -181,6 +199,7 @@ struct GivenStates {
   int64_t head;
 
   TL_INLINE static ScoreUnit unit() { return {}; }
+  TL_INLINE static Finished finish(Softmax total) { return Finished::plain(total, {}); }
   TL_INLINE static Softmax start() { return {}; }
   TL_INLINE int64_t count() const { return problem.parts; }
   TL_INLINE Softmax softmax(int64_t i) const {

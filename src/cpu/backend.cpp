@@ -48,7 +48,8 @@ class Runner final : public plan::Runner {
             .alone_bytes_per_ns = 30,
             .reread_bytes_per_ns = 45,
             .state_bytes_per_ns = 15,
-            .item_ns = 500};
+            .item_ns = 500,
+            .cache_bytes = 4 << 20};
   }
 
   bool is_capturing(Stream /*stream*/) const override { return false; }
@@ -64,7 +65,7 @@ class Runner final : public plan::Runner {
     const plan::Planned planned = plan::arrange(spare, requests, settings);
 
     const Tally& tally = *planned.work.tally;
-    const int threads = std::min(thread_limit(), tally.shares);
+    const int threads = std::min(thread_limit(), tally.workers);
     scratch_.reserve(threads * scratch_bytes_);
     if (room.workspace == nullptr) states_.reserve(Workspace::bytes(shape_, tally.states));
     workspace_ = Workspace::in(room.workspace == nullptr ? states_.get() : room.workspace, shape_,
@@ -74,18 +75,23 @@ class Runner final : public plan::Runner {
     current_ = 1 - current_;
   }
 
-  void run(const Problem& problem, Stream /*stream*/) override {
+  Work work() const override { return planned_.work; }
+
+  void run(const Problem& problem, const AppendProblem* append, Stream /*stream*/) override {
+    if (append != nullptr) cpu::append(*append);
     const Kernels& kernels = *isa_.kernels;
     const Job job{problem, planned_.work, workspace_};
-    const int32_t vectors = problem.tokens * shape_.q_heads;
-    const int32_t per_merge = ceil_div(vectors, job.work.tally->shares);
-    Tickets shares(job.work.tally->shares);
+    const Tally& tally = *job.work.tally;
+    const int32_t vectors = job.rows_for_merge() * shape_.q_heads;
+    const int32_t per_merge = ceil_div(vectors, std::max(tally.shares, tally.workers));
+    Tickets shares(tally.shares + tally.queued);
     Tickets merges(ceil_div(vectors, per_merge));
 
     // Any thread may run any share: each item has its own states, so the bits do not depend on it.
     in_parallel(std::min(threads_, thread_limit()), [&](int thread, auto wait_for_all) {
       shares.take_each([&](int64_t share) {
-        kernels.attend(job, static_cast<int32_t>(share), scratch_.get() + thread * scratch_bytes_);
+        kernels.attend(job, items_of(static_cast<int32_t>(share)),
+                       scratch_.get() + thread * scratch_bytes_);
       });
       if (job.needs_no_merge()) return;
       wait_for_all();
@@ -104,6 +110,15 @@ class Runner final : public plan::Runner {
   }
 
  private:
+  /// Each queued item counts as a share of its own, after the others.
+  Range items_of(int32_t share) const {
+    const Work& work = planned_.work;
+    const int32_t shares = work.tally->shares;
+    if (share < shares) return {work.share_begin[share], work.share_begin[share + 1]};
+    const int32_t item = work.share_begin[shares] + share - shares;
+    return {item, item + 1};
+  }
+
   Shape shape_;
   const Isa& isa_;
   size_t scratch_bytes_;
@@ -159,7 +174,9 @@ void merge(const MergeProblem& problem) {
 // By head, so that of two tokens with one slot the later always wins.
 void append(const AppendProblem& problem) {
   const Kernels& kernels = *current_isa().kernels;
-  for_each(problem.heads, problem.tokens * problem.heads * (problem.k.dim + problem.v.dim),
+  const int64_t per_token =
+      problem.kv_heads * (problem.k.dim + problem.v.dim) + int64_t{problem.q.heads} * problem.q.dim;
+  for_each(problem.heads(), problem.tokens * per_token,
            [&](int64_t head) { kernels.append_head(problem, head); });
 }
 

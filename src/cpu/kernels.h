@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "core/work.h"
+#include "core/append.h"
 #include "plan/cost_model.h"
 
 namespace trunkline::cpu {
@@ -14,8 +14,7 @@ struct Kernels {
 
   /// What `attend` needs, aligned to 64 bytes, for any item of the shape.
   size_t (*scratch_bytes)(const Shape&);
-  /// Runs the items of one share.
-  void (*attend)(const Job&, int32_t share, void* scratch);
+  void (*attend)(const Job&, Range items, void* scratch);
   /// Writes outputs from their states. Vector v is query head v % q_heads of row v / q_heads.
   void (*merge_stored)(const Job&, Range vectors);
 

@@ -23,6 +23,8 @@ void choose_kernel(std::string_view name) {
 
 std::shared_ptr<void> allocate(int device, size_t) { refuse(device); }
 void copy(int device, void*, const void*, size_t, Stream) { refuse(device); }
+std::string_view kernel_name(int device) { refuse(device); }
+bool is_capturing(int device, Stream) { refuse(device); }
 std::unique_ptr<plan::Runner> make_runner(int device, const Shape&, int, Lifetime) {
   refuse(device);
 }

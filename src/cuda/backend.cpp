@@ -23,11 +23,7 @@ class Runner final : public plan::Runner {
   std::string kernel() const override { return kernel_.name; }
   plan::CostModel cost_model() const override { return model_; }
 
-  bool is_capturing(Stream stream) const override {
-    const OnDevice current(device_);
-    return cuda::is_capturing(static_cast<cudaStream_t>(stream));
-  }
-
+  bool is_capturing(Stream stream) const override { return cuda::is_capturing(device_, stream); }
   bool is_captured() const override { return memory_ && memory_->is_in_a_graph(); }
 
   void update(const plan::BatchArrays& batch, const plan::Settings& settings,
@@ -54,11 +50,14 @@ class Runner final : public plan::Runner {
     memory_->release(on);
   }
 
-  void run(const Problem& problem, Stream stream) override {
+  Work work() const override { return arrays_.work(); }
+
+  void run(const Problem& problem, const AppendProblem* append, Stream stream) override {
     const OnDevice current(device_);
     auto* on = static_cast<cudaStream_t>(stream);
     const Job job{problem, arrays_.work(), arrays_.workspace};
     memory_->acquire(on);
+    if (append != nullptr) launch_append(*append, on);
     kernel_.attend(job, hardware_, on);
     launch_merge(job, hardware_, on);
     memory_->release(on);
@@ -71,7 +70,7 @@ class Runner final : public plan::Runner {
     if (fault.exists()) return fault;
     if (!tally.is_valid) return {.kind = plan::Fault::Kind::never_planned};
     if (tally.short_q < 0) return {};
-    return {.kind = plan::Fault::Kind::other_q, .value = tally.short_q, .context = tally.rows};
+    return {.kind = plan::Fault::Kind::other_q, .value = tally.short_q, .context = tally.tokens};
   }
 
   plan::Fetched fetch(Stream stream) override {
@@ -131,6 +130,13 @@ class Runner final : public plan::Runner {
 };
 
 }  // namespace
+
+std::string_view kernel_name(int device) { return kernel_for(device).name; }
+
+bool is_capturing(int device, Stream stream) {
+  const OnDevice current(device);
+  return is_capturing(static_cast<cudaStream_t>(stream));
+}
 
 std::unique_ptr<plan::Runner> make_runner(int device, const Shape& shape, int sm_margin,
                                           Lifetime lifetime) {

@@ -21,6 +21,10 @@ void copy(int device, void* to, const void* from, size_t bytes, Stream stream);
 /// Empty restores the default.
 void choose_kernel(std::string_view name);
 
+/// That new plans use.
+std::string_view kernel_name(int device);
+bool is_capturing(int device, Stream stream);
+
 std::unique_ptr<plan::Runner> make_runner(int device, const Shape& shape, int sm_margin,
                                           Lifetime lifetime);
 void merge(int device, const MergeProblem& problem, Stream stream);

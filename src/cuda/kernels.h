@@ -1,7 +1,7 @@
 // The launches. Each expects its device to be current.
 #pragma once
 
-#include "core/work.h"
+#include "core/append.h"
 #include "cuda/plan_memory.h"
 #include "cuda/runtime.h"
 

@@ -3,7 +3,7 @@
 namespace trunkline::cuda {
 
 PlanMemory PlanMemory::at(std::byte* base, const plan::Room& room, const plan::Settings& settings) {
-  const plan::Extent& capacity = room.capacity;
+  const plan::Extent capacity = room.capacity.of_parts(settings.mask);
   const int32_t shares = settings.model.max_shares();
   PlanMemory memory{};
   const auto place = [&]<class T>(T*& array, int64_t count) {

@@ -14,13 +14,14 @@ struct Matrix {
   int64_t rows;
   int64_t columns;
 
-  bool needs_upload() const { return !array.is_on_gpu && rows * columns > 0; }
+  bool needs_upload() const { return array.is_given && !array.is_on_gpu && rows * columns > 0; }
   size_t bytes() const { return round_up(rows * columns * (array.is_int64 ? 8 : 4), 8); }
 };
 
 /// Engines keep tables as wide as their longest context, and use little of that.
 int64_t columns_in_use(const plan::BatchArrays& batch, int32_t page_size) {
-  if (batch.is_csr || batch.seq_lens.is_on_gpu) return batch.table_width;
+  if (!batch.block_table.is_given || batch.is_csr() || batch.seq_lens.is_on_gpu)
+    return batch.table_width;
   int64_t longest = 0;
   for (int32_t i = 0; i < batch.size; ++i) longest = greater(longest, batch.seq_lens.at(i));
   return lesser<int64_t>(ceil_div(lesser<int64_t>(longest, kMaxLength), page_size),
@@ -44,11 +45,15 @@ UploadedBatch::UploadedBatch(const plan::BatchArrays& batch, int32_t page_size, 
     : arrays_(batch) {
   const int64_t size = batch.size;
   const Matrix matrices[] = {
-      {"block_table", arrays_.block_table, batch.is_csr ? 1 : size,
+      {"block_table", arrays_.block_table, batch.is_csr() ? 1 : batch.table_rows,
        columns_in_use(batch, page_size)},
       {"seq_lens", arrays_.seq_lens, size, 1},
-      {"cu_seqlens_q", arrays_.cu_seqlens_q, batch.has_query_offsets ? size + 1 : 0, 1},
-      {"page_indptr", arrays_.page_indptr, batch.is_csr ? size + 1 : 0, 1}};
+      {"cu_seqlens_q", arrays_.cu_seqlens_q, size + 1, 1},
+      {"page_indptr", arrays_.page_indptr, size + 1, 1},
+      {"cu_seqlens_k", arrays_.cu_seqlens_k, size + 1, 1},
+      {"seqused_q", arrays_.seqused_q, size, 1},
+      {"left_pad", arrays_.left_pad, size, 1},
+      {"batch_index", arrays_.batch_index, size, 1}};
   size_t bytes = 0;
   for (const Matrix& matrix : matrices) {
     if (!matrix.needs_upload()) continue;
@@ -67,10 +72,10 @@ UploadedBatch::UploadedBatch(const plan::BatchArrays& batch, int32_t page_size, 
     if (!matrix.needs_upload()) continue;
     IndexArray& array = matrix.array;
     (array.is_int64 ? pack<int64_t> : pack<int32_t>)(matrix, staged.get() + offset);
-    array = {memory_->data() + offset, array.is_int64, true, matrix.columns, 1};
+    array = {memory_->data() + offset, true, array.is_int64, true, matrix.columns, 1};
     offset += matrix.bytes();
   }
-  if (batch.is_csr) arrays_.block_table.row_stride = arrays_.block_table.column_stride;
+  if (batch.is_csr()) arrays_.block_table.row_stride = arrays_.block_table.column_stride;
   const OutsideCapture outside;
   // From pageable memory, this has read its source by the time that it returns.
   check(cudaMemcpyAsync(memory_->data(), staged.get(), bytes, cudaMemcpyDefault, stream),

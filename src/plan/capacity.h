@@ -12,6 +12,12 @@ struct Extent {
   int64_t query_tokens = 0;
   int64_t table_entries = 0;
 
+  /// As the planner counts, with each `Part` a request.
+  Extent of_parts(const Mask& mask) const {
+    const int64_t parts = mask.parts();
+    return {requests * parts, query_tokens * parts, table_entries + requests * (parts - 1)};
+  }
+
   friend bool operator==(const Extent&, const Extent&) = default;
 };
 
@@ -39,8 +45,11 @@ inline int64_t state_budget(const Extent& extent, const Settings& settings) {
   const int64_t cuts_per_row = 2 * kWorkers / shape.kv_heads + 16;
   const int64_t rows_at_cuts = ceil_div(3 * kWorkers * tile_rows, shape.q_heads);
   int64_t states = lesser(tokens * cuts_per_row, rows_at_cuts);
-  states += 2 * lesser(lesser(tokens, kMaxTokens), requests * kMaxTokensPerRequest);
-  if (settings.share) states += 6 * requests;
+  const int64_t for_sharing =
+      2 * lesser(lesser(tokens, kMaxTokens), requests * kMaxTokensPerRequest) +
+      (settings.share ? 6 * requests : 0);
+  // A latent's states are large, and with many heads it gains little from sharing.
+  states += shape.latent ? lesser<int64_t>(for_sharing, (1 << 17) / shape.q_heads) : for_sharing;
 
   if (settings.forced_splits > 0) {
     const int64_t splits = lesser(settings.forced_splits, mean_row.end / kTileAlignment + 2);
@@ -50,13 +59,21 @@ inline int64_t state_budget(const Extent& extent, const Settings& settings) {
     const int64_t cut_rows = lesser(tokens, greater(requests, rows_at_cuts / 2));
     states += tokens + lesser(cut_rows * count_chunks(mean_row), max_chunk_vectors / shape.q_heads);
   }
+  if (settings.mask.parts() > 1) {
+    const auto sinks = static_cast<int32_t>(lesser<int64_t>(
+        settings.mask.sinks, lesser<int64_t>(extent.table_entries, kMaxLength) * shape.page_size));
+    states += tokens * (settings.batch_invariant ? count_chunks({0, sinks}) : 2);
+    states += (tokens + 2 * requests) * lesser(settings.forced_splits, sinks / kTileAlignment + 2);
+    if (settings.share) states += 2 * requests;
+  }
   return states;
 }
 
 inline Limits limits_for(const Extent& extent, const Settings& settings) {
   const Shape& shape = settings.shape;
-  const int64_t row_tiles = extent.query_tokens * shape.group() / settings.model.wide.max_rows +
-                            lesser(extent.requests, extent.query_tokens);
+  const Extent parts = extent.of_parts(settings.mask);
+  const int64_t row_tiles = parts.query_tokens * shape.group() / settings.model.wide.max_rows +
+                            lesser(parts.requests, parts.query_tokens);
   // A forest has under two nodes for each leaf, and a node reads up to two ranges.
   const int64_t cells = 4 * row_tiles * shape.kv_heads * greater(settings.forced_splits, 1) +
                         2 * int64_t{settings.model.max_shares()};

@@ -72,7 +72,7 @@ TL_PORTABLE void find_common_ranges(Executor& exec, const Requests& requests, co
   const auto before = exec.mark();
   const MinTree ends(exec, size + 1, [&](int32_t gap) { return requests.common_ends[gap]; });
   // Without a window, every range begins at 0.
-  const bool has_window = settings.mask.left != Mask::kUnbounded;
+  const bool has_window = settings.mask.hides_early_keys();
   const MinTree begins(exec, has_window ? size : 0,
                        [&](int32_t rank) { return -forest.nodes[size + rank].common.begin; });
 

@@ -40,9 +40,8 @@ TL_INLINE int32_t estimate_parting(const BatchArrays& batch, const Request& a, c
     return a.given_page(batch, column) != b.given_page(batch, column);
   };
   const Range both = a.columns.intersect(b.columns);
-  if (both.empty() || differ(both.begin)) return 0;
-  const int64_t position = int64_t{first_where(both, differ)} * page_size;
-  return static_cast<int32_t>(lesser<int64_t>(position, lesser(a.live.end, b.live.end)));
+  if (both.empty() || a.shift != b.shift || differ(both.begin)) return 0;
+  return a.position_at(first_where(both, differ), page_size, lesser(a.live.end, b.live.end));
 }
 
 /// The column that stands for a request as a whole: the first, unless a window has cut that off.
@@ -59,8 +58,11 @@ TL_INLINE OrderKey order_key(const BatchArrays& batch, const Requests& requests,
   const Request& request = requests[index];
   const int32_t parts_at = estimate_parting(batch, request, requests[pivot], page_size);
   if (parts_at >= request.live.end) return {group, parts_at, -1 - index, index};
-  const int32_t column = parts_at == 0 ? landmark(request.columns) : parts_at / page_size;
-  return {group, parts_at, static_cast<int32_t>(request.given_page(batch, column)), index};
+  const int32_t column =
+      parts_at == 0 ? landmark(request.columns) : (parts_at + request.shift) / page_size;
+  const uint32_t page = static_cast<uint32_t>(request.given_page(batch, column));
+  const uint32_t of_shift = static_cast<uint32_t>(request.shift) * 0x9E3779B1U;
+  return {group, parts_at, static_cast<int32_t>((page ^ of_shift) & INT32_MAX), index};
 }
 
 }  // namespace detail
@@ -79,7 +81,9 @@ TL_PORTABLE void order_for_sharing(Executor& exec, const BatchArrays& batch,
   const int32_t count = requests.count;
   auto* keys = exec.template allocate<detail::OrderKey>(count);
   auto* pivots = exec.template allocate<int32_t>(count);
-  exec.for_each(count, [&](int32_t rank) { keys[rank] = {0, 0, 0, rank}; });
+  exec.for_each(count, [&](int32_t rank) {
+    keys[rank] = {rank < requests.given ? 0 : 1, 0, 0, rank};
+  });
 
   const auto starts_group = [&](int32_t rank) {
     return rank == 0 || !keys[rank].same_subtree(keys[rank - 1]);

@@ -53,8 +53,9 @@ TL_PORTABLE Planned arrange(Executor& exec, const Requests& requests, const Sett
       shares = planned.choices.shared > 0;
       if (!shares) continue;
     }
-    const Spans spans = make_spans(exec, planned.forest, settings, may_gang);
-    planned.work = schedule(exec, requests, planned.forest, spans, settings, thrift);
+    Row* rows = list_rows(exec, requests, planned.forest, settings);
+    const Spans spans = make_spans(exec, planned.forest, rows, settings, may_gang);
+    planned.work = schedule(exec, requests, planned.forest, spans, rows, settings, thrift);
     if (planned.work.tally != nullptr) return planned;
     // A gang multiplies the items of each short range, and is worth less than sharing.
     if (spans.gang == 1) ++planned.thrift_step;
@@ -67,9 +68,10 @@ inline size_t scratch_bytes(int64_t requests, const Settings& settings) {
   // A request brings two nodes, four spans, and entries in the lists that order and number them.
   constexpr size_t kPerRequest = 2 * sizeof(Node) + 4 * sizeof(Span) + 24 * sizeof(int64_t);
   constexpr size_t kPerPiece = sizeof(detail::Cell) + sizeof(detail::Piece) + 3 * sizeof(int64_t);
+  const int64_t per_token = sizeof(int64_t) * (settings.mask.parts() == 1 ? 1 : 4);
   const int64_t pieces = settings.limits.cells + settings.model.max_shares();
-  return requests * kPerRequest + pieces * kPerPiece +
-         settings.limits.query_tokens * sizeof(int64_t) + 1024;
+  return requests * kPerRequest + pieces * kPerPiece + settings.limits.query_tokens * per_token +
+         1024;
 }
 
 /// The first two stages, on the host.

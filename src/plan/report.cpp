@@ -91,7 +91,7 @@ class ForestDrawing {
 
 PlanStats count(const Planned& planned, const Settings& settings) {
   const Forest& forest = planned.forest;
-  const int64_t token_bytes = int64_t{settings.shape.kv_bytes()} * settings.shape.kv_heads;
+  const int64_t token_bytes = int64_t{settings.shape.kv_bytes()} * settings.shape.cache_heads();
   PlanStats stats;
   for (int32_t i = 0; i < forest.node_count(); ++i) {
     const Node& node = forest.nodes[i];
@@ -100,13 +100,13 @@ PlanStats count(const Planned& planned, const Settings& settings) {
     stats.kv_bytes_read += bytes;
     stats.kv_bytes_saved += bytes * (node.ranks.size() - 1);
   }
-  stats.requests = forest.size;
+  stats.requests = planned.requests.given;
   const Tally& tally = *planned.work.tally;
-  stats.query_tokens = tally.rows;
+  stats.query_tokens = tally.tokens;
   stats.shared_nodes = planned.choices.shared;
   stats.declined_nodes = planned.choices.declined;
   stats.work_items = tally.items;
-  stats.workers = std::min(tally.shares, settings.model.workers);
+  stats.workers = tally.workers;
   stats.workspace_bytes = static_cast<int64_t>(Workspace::bytes(settings.shape, tally.states));
   return stats;
 }
@@ -121,6 +121,9 @@ std::string describe(const Planned& planned, const PlanStats& stats) {
   if (unshared > 0) text << " (" << (stats.kv_bytes_saved * 100 + unshared / 2) / unshared << "%)";
   if (stats.declined_nodes > 0) {
     text << "; " << counted(stats.declined_nodes, "common range") << " too short to share";
+  }
+  if (planned.requests.count > planned.requests.given) {
+    text << "\nThe sink tokens of each request are drawn as a request of their own";
   }
   if (planned.thrift_step > 0) text << "\nIt shares or cuts less than it would with more memory";
   if (planned.requests.fault.exists()) text << "\nThe batch has a bad value, which check() names";

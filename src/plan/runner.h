@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "core/append.h"
 #include "plan/capacity.h"
 #include "plan/host_executor.h"
 #include "plan/planner.h"
@@ -39,7 +40,11 @@ class Runner {
   virtual void update(const BatchArrays& batch, const Settings& settings, const Room& room,
                       Stream stream) = 0;
 
-  virtual void run(const Problem& problem, Stream stream) = 0;
+  /// The planned arrays, where they lie.
+  virtual Work work() const = 0;
+
+  /// `append`, if not null, comes first.
+  virtual void run(const Problem& problem, const AppendProblem* append, Stream stream) = 0;
 
   // These wait for the device.
   virtual Fault fault(Stream stream) = 0;

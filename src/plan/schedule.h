@@ -1,7 +1,7 @@
 // Step 7: cut the spans into shares by their cost.
 //
 // The cells are laid end to end on an axis of cost. The axis is cut into shares, and an item is the
-// part of a cell that lies in one share.
+// part of a cell that lies in one share. The queue counts as one more share, and is never cut.
 #pragma once
 
 #include "core/work.h"
@@ -82,16 +82,20 @@ struct Pieces {
 template <class Executor>
 TL_PORTABLE Pieces cut_cells(Executor& exec, const Cells& cells, const Spans& spans,
                              const Settings& settings) {
-  const Cost* starts = exec.scan(cells.count, [&](int32_t i) { return cells.each[i].cost; });
-  const Axis axis(starts[cells.count], spans.shares, spans.tapers);
+  const Cost* starts = exec.scan(cells.on_axis, [&](int32_t i) { return cells.each[i].cost; });
+  const Axis axis(starts[cells.on_axis], spans.shares, spans.tapers);
   const int64_t* first = exec.scan(cells.count, [&](int32_t i) {
-    return axis.share_at(starts[i + 1] - 1) - axis.share_at(starts[i]) + 1;
+    return i < cells.on_axis ? axis.share_at(starts[i + 1] - 1) - axis.share_at(starts[i]) + 1 : 1;
   });
   const auto count = static_cast<int32_t>(first[cells.count]);
   Piece* pieces = exec.template allocate<Piece>(count);
   exec.expand(first, cells.count, [&](int32_t i, int32_t piece) {
     const Cell& cell = cells.each[i];
     const Span& span = spans[cell.span];
+    if (span.is_queued) {
+      pieces[piece] = {i, spans.shares, cell.tokens};
+      return;
+    }
     // A sliver costs a state for each row, more than the imbalance that it would mend.
     const Cost sliver =
         span.may_cut && settings.forced_splits == 0 ? axis.mean_share / 64 + 1 : cell.cost;
@@ -123,11 +127,13 @@ TL_PORTABLE const WorkItem* list_items(Executor& exec, const Requests& requests,
     const bool has_spares = index + 1 == siblings.end && span.chunking == Chunking::none;
     const int32_t first_row = cell.rows.begin + lane * span.lane_rows;
     const Range rows = cell.rows.intersect({first_row, first_row + span.lane_rows});
-    const int32_t shift = spans.gang == 1 ? 0
-                                          : pieces.first_copy(piece.share, lane, spans.gang) -
-                                                pieces.first_item_of(piece.share);
-    items[index + shift] = {
-        .table = requests.at_rank(forest.nodes[span.node].ranks.begin).table,
+    const int32_t offset = spans.gang == 1 ? 0
+                                           : pieces.first_copy(piece.share, lane, spans.gang) -
+                                                 pieces.first_item_of(piece.share);
+    const Request& request = requests.at_rank(forest.nodes[span.node].ranks.begin);
+    items[index + offset] = {
+        .table = request.table,
+        .shift = request.shift,
         .tokens = rows.empty() ? Range{piece.tokens.begin, piece.tokens.begin + 1} : piece.tokens,
         .heads = cell.heads,
         .rows = rows,
@@ -141,11 +147,13 @@ TL_PORTABLE const WorkItem* list_items(Executor& exec, const Requests& requests,
 }
 
 template <class Executor>
-TL_PORTABLE const int32_t* list_shares(Executor& exec, const Pieces& pieces, int32_t shares,
-                                       int32_t gang) {
-  int32_t* begins = exec.keep(&Kept::share_begin, shares + 1);
-  exec.for_each(shares + 1,
-                [&](int32_t i) { begins[i] = pieces.first_copy(i / gang, i % gang, gang); });
+TL_PORTABLE const int32_t* list_shares(Executor& exec, const Pieces& pieces, const Spans& spans,
+                                       int32_t count) {
+  int32_t* begins = exec.keep(&Kept::share_begin, count + 1);
+  exec.for_each(count + 1, [&](int32_t i) {
+    const int32_t member = lesser(i, spans.shares * spans.gang);
+    begins[i] = pieces.first_copy(member / spans.gang, member % spans.gang, spans.gang);
+  });
   return begins;
 }
 
@@ -154,8 +162,8 @@ TL_PORTABLE const int32_t* list_shares(Executor& exec, const Pieces& pieces, int
 /// The result has no tally if it would exceed `settings.limits`.
 template <class Executor>
 TL_PORTABLE Work schedule(Executor& exec, const Requests& requests, const Forest& forest,
-                          const Spans& spans, const Settings& settings, const Thrift& thrift) {
-  Row* rows = list_rows(exec, requests, forest, settings.mask);
+                          const Spans& spans, Row* rows, const Settings& settings,
+                          const Thrift& thrift) {
   const detail::Cells cells = detail::make_cells(exec, forest, spans, rows, settings, thrift);
   if (cells.each == nullptr) return {};
   const detail::Pieces pieces = detail::cut_cells(exec, cells, spans, settings);
@@ -165,15 +173,17 @@ TL_PORTABLE Work schedule(Executor& exec, const Requests& requests, const Forest
 
   Tally tally{.is_valid = requests.is_valid,
               .items = static_cast<int32_t>(pieces.item[pieces.count]) * spans.gang,
-              .shares = spans.shares * spans.gang};
-  number_states(exec, forest, spans, settings, rows, tally);
+              .shares = spans.shares * spans.gang,
+              .workers = spans.workers,
+              .queued = cells.count - cells.on_axis};
+  number_states(exec, requests, forest, spans, settings, rows, tally);
   if (tally.states > settings.limits.states) return {};
 
   const Work work{.tally = exec.keep(&Kept::tally, 1),
                   .rows = rows,
                   .items = detail::list_items(exec, requests, forest, spans, cells, pieces),
-                  .share_begin = detail::list_shares(
-                      exec, pieces, greater(tally.shares, settings.model.workers), spans.gang),
+                  .share_begin = detail::list_shares(exec, pieces, spans,
+                                                     greater(tally.shares, settings.model.workers)),
                   .pages = requests.pages};
   exec.once([&] { *work.tally = tally; });
   return work;

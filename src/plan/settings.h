@@ -24,6 +24,12 @@ struct Settings {
   bool share = true;
   bool batch_invariant = false;
   int32_t forced_splits = 0;  ///< if not 0, the number of parts to cut each range into
+
+  /// Whether they ask for the same. The model and the limits follow from that and the device.
+  friend bool operator==(const Settings& a, const Settings& b) {
+    return a.shape == b.shape && a.mask == b.mask && a.share == b.share &&
+           a.batch_invariant == b.batch_invariant && a.forced_splits == b.forced_splits;
+  }
 };
 
 /// How much of its freedom the planner uses. Each step down needs fewer states and cells, and the

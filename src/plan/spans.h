@@ -6,8 +6,12 @@
 // Where nearly all spans have several row tiles, as with many heads on one latent, workers form
 // gangs. A gang is scheduled as one worker with a taller tile, and its members take a lane of the
 // rows each. They read the same tokens at the same time, so memory is read once for all of them.
+//
+// A prefill has so many columns that they balance without cuts, which would cost a state for every
+// row. Its columns are queued whole, and workers take them as they run out of other work.
 #pragma once
 
+#include "core/work.h"
 #include "plan/forest.h"
 
 namespace trunkline::plan {
@@ -28,7 +32,10 @@ struct Span {
   int32_t lane_rows = 0;  ///< of a tile, for each member of a gang
   int32_t block_heads = 0;
   Cost fixed_cost = 0;   ///< of any item of it
-  Cost column_cost = 0;  ///< of a whole column as one item
+  Cost column_cost = 0;  ///< of a whole column as one item, if its rows saw all of it
+  float mean_seen = 1;   ///< the part of it that a column sees
+  float most_seen = 1;
+  bool is_queued = false;
 
   // Set by cells.h and schedule.h.
   bool may_cut = false;
@@ -43,6 +50,13 @@ struct Span {
   }
   TL_INLINE int32_t columns(const Shape& shape) const { return row_tiles() * head_blocks(shape); }
   TL_INLINE int32_t states() const { return slices * states_per_slice; }
+
+  /// Of a column that sees the part `seen`.
+  TL_INLINE Cost cost_at(float seen) const {
+    return seen == 1 ? column_cost
+                     : fixed_cost +
+                           static_cast<Cost>(static_cast<double>(column_cost - fixed_cost) * seen);
+  }
 
   /// What an item pays before its first tile. With chunks, starts are spread over the tokens.
   TL_INLINE Cost start_cost() const { return chunking == Chunking::none ? fixed_cost : 0; }
@@ -59,7 +73,9 @@ struct Spans {
   Span* each = nullptr;
   int32_t count = 0;
   const int64_t* first_of_node = nullptr;  ///< [nodes + 1]
+  bool has_queue = false;
   int32_t gang = 1;
+  int32_t workers = 1;
   int32_t shares = 1;   ///< of gangs
   Cost share_cost = 1;  ///< on average
   bool tapers = false;  ///< there are more shares than workers
@@ -68,6 +84,39 @@ struct Spans {
 };
 
 namespace detail {
+
+/// Drops the tokens that none of the `packed` rows sees, but for one, so that they still get
+/// states.
+TL_INLINE Range seen_by(Range tokens, const Row* rows, Range packed, int32_t group) {
+  const Row& first = rows[packed.begin / group];
+  const Row& last = rows[(packed.end - 1) / group];
+  if (last.request != first.request || tokens.empty()) return tokens;
+  const Range seen = tokens.intersect({first.visible.begin, last.visible.end});
+  return seen.empty() ? Range{tokens.begin, tokens.begin + 1} : seen;
+}
+
+/// Spans with many queries for each request are a prefill's.
+TL_INLINE bool is_prefill(const Span& span, const Forest& forest, const Shape& shape) {
+  constexpr int64_t kLeastQueries = 16;
+  return span.rows.size() >= kLeastQueries * shape.group() * forest.nodes[span.node].ranks.size();
+}
+
+/// Estimates from a few of a laid-out span's columns what the mask leaves of them.
+TL_INLINE void sample_mask(Span& span, const Row* rows, int32_t group) {
+  constexpr int kSamples = 5;
+  float sum = 0;
+  span.most_seen = 0;
+  TL_ROLLED for (int64_t i = 0; i < kSamples; ++i) {
+    const auto first = static_cast<int32_t>(span.rows.begin + (span.rows.size() - span.tile_rows) *
+                                                                  i / (kSamples - 1));
+    const Range seen = seen_by(span.tokens, rows, {first, first + span.tile_rows}, group);
+    const float part = static_cast<float>(count_tiles(seen, span.tile_tokens)) /
+                       static_cast<float>(count_tiles(span.tokens, span.tile_tokens));
+    sum += i == 0 || i == kSamples - 1 ? part : 2 * part;
+    span.most_seen = greater(span.most_seen, part);
+  }
+  span.mean_seen = sum / (2 * kSamples - 2);
+}
 
 /// Tiles and blocks are made even, so that no column is a sliver.
 TL_INLINE void lay_out(Span& span, bool narrow, int32_t gang, const Shape& shape,
@@ -115,20 +164,16 @@ TL_PORTABLE double streaming_bytes_per_ns(Executor& exec, const Spans& spans, co
   return lesser(crowded * streaming / (streaming - idle), model.alone_bytes_per_ns);
 }
 
-/// The largest gang that wastes under a 32nd of the work.
+/// The largest gang that wastes under a 32nd of the work. A prefill has none.
 template <class Executor>
-TL_PORTABLE int32_t choose_gang(Executor& exec, const Spans& spans, const Forest& forest,
-                                const Shape& shape, const CostModel& model) {
+TL_PORTABLE int32_t choose_gang(Executor& exec, const Spans& spans, const CostModel& model) {
+  constexpr int64_t kStartTokens = 64;  // about what starting an item costs
   int32_t gang = 2;
   for (; gang <= model.max_gang && model.workers % gang * 32 <= model.workers; gang *= 2) {
     const int64_t excess = exec.sum(spans.count, [&](int32_t i) {
-      const Span& span = spans[i];
-      const int64_t tokens = span.tokens.size();
-      const int64_t tiles = ceil_div(span.rows.size(), model.wide.max_rows);
-      // In a causal prefill, each lane also reads what only the last one sees.
-      const int32_t queries = lesser(span.rows.size(), gang * model.wide.max_rows) / shape.group();
-      const int64_t unseen = forest.nodes[span.node].children == 0 ? queries - 1 : 0;
-      return 32 * ((round_up(tiles, gang) - tiles) * tokens + tiles * unseen) - tiles * tokens;
+      const int64_t tiles = ceil_div(spans[i].rows.size(), model.wide.max_rows);
+      const int64_t tokens = spans[i].tokens.size();
+      return 32 * (round_up(tiles, gang) - tiles) * (tokens + kStartTokens) - tiles * tokens;
     });
     if (excess >= 0) break;
   }
@@ -147,7 +192,7 @@ TL_PORTABLE void price(Executor& exec, Spans& spans, const Settings& settings) {
     const double loop_ns =
         greater(column_compute_ns(span, shape, model), column_bytes(span, shape) / bytes_per_ns);
     span.column_cost = span.fixed_cost * starts + to_cost(loop_ns);
-    return span.column_cost * span.columns(shape);
+    return span.cost_at(span.mean_seen) * span.columns(shape);
   });
   int64_t shares =
       clamped<int64_t>(total / to_cost(model.min_share_ns), 1, model.max_shares() / spans.gang);
@@ -155,6 +200,28 @@ TL_PORTABLE void price(Executor& exec, Spans& spans, const Settings& settings) {
   spans.shares = static_cast<int32_t>(shares);
   spans.tapers = shares > model.workers;
   spans.share_cost = greater<Cost>(ceil_div(total, shares), 1);
+}
+
+/// Queues the prefills whose columns are small beside a worker's part of the whole. The rest is
+/// left to as few workers as can do it in that time, so that memory and arithmetic overlap.
+template <class Executor>
+TL_PORTABLE void fill_queue(Executor& exec, Spans& spans, const Forest& forest,
+                            const Settings& settings) {
+  const Shape& shape = settings.shape;
+  const Cost per_worker = spans.share_cost * spans.shares / spans.workers;
+  const Cost left = exec.sum(spans.count, [&](int32_t i) {
+    Span& span = spans[i];
+    span.is_queued =
+        is_prefill(span, forest, shape) && 8 * span.cost_at(span.most_seen) <= 5 * per_worker;
+    return span.is_queued ? 0 : span.cost_at(span.mean_seen) * span.columns(shape);
+  });
+  spans.has_queue = exec.any(spans.count, [&](int32_t i) { return spans[i].is_queued; });
+  if (!spans.has_queue) return;
+  // A little short, so that the queue, which balances itself, is what ends last.
+  spans.shares = static_cast<int32_t>(
+      clamped<int64_t>(ceil_div(left + left / 8, spans.share_cost), 1, spans.shares));
+  spans.tapers = false;
+  spans.share_cost = greater<Cost>(ceil_div(left, spans.shares), 1);
 }
 
 /// A share mostly begins inside a column, and so pays for one more start than the axis shows. Spans
@@ -167,7 +234,7 @@ TL_PORTABLE void add_cost_of_cuts(Executor& exec, Spans& spans, const Shape& sha
     const double stretch = lesser(static_cast<double>(span.fixed_cost) / share, 1.0);
     span.column_cost +=
         static_cast<Cost>(static_cast<double>(span.column_cost - span.fixed_cost) * stretch);
-    return span.column_cost * span.columns(shape);
+    return span.is_queued ? 0 : span.cost_at(span.mean_seen) * span.columns(shape);
   });
   spans.share_cost = greater<Cost>(ceil_div(total, spans.shares), 1);
 }
@@ -175,8 +242,8 @@ TL_PORTABLE void add_cost_of_cuts(Executor& exec, Spans& spans, const Shape& sha
 }  // namespace detail
 
 template <class Executor>
-TL_PORTABLE Spans make_spans(Executor& exec, const Forest& forest, const Settings& settings,
-                             bool may_gang) {
+TL_PORTABLE Spans make_spans(Executor& exec, const Forest& forest, const Row* rows,
+                             const Settings& settings, bool may_gang) {
   const Shape& shape = settings.shape;
   const CostModel& model = settings.model;
   const auto reads = [&](int32_t node, int side) {
@@ -192,13 +259,15 @@ TL_PORTABLE Spans make_spans(Executor& exec, const Forest& forest, const Setting
     int64_t next = spans.first_of_node[node];
     for (int side = 0; side < 2; ++side) {
       if (!reads(node, side)) continue;
-      const Range rows = forest.rows(forest.nodes[node]);
+      const Range queries = forest.rows(forest.nodes[node]);
       spans[next++] = {.node = node,
                        .tokens = forest.own_tokens(forest.nodes[node], side),
-                       .rows = {rows.begin * shape.group(), rows.end * shape.group()}};
+                       .rows = {queries.begin * shape.group(), queries.end * shape.group()}};
     }
   });
-  if (may_gang) spans.gang = detail::choose_gang(exec, spans, forest, shape, model);
+  const auto is_prefill = [&](int32_t i) { return detail::is_prefill(spans[i], forest, shape); };
+  const bool has_prefill = exec.any(spans.count, is_prefill);
+  if (may_gang && !has_prefill) spans.gang = detail::choose_gang(exec, spans, model);
 
   const auto is_cut_too_often = [&](int32_t i) {
     return spans[i].narrow && spans[i].column_cost / spans.share_cost > model.max_narrow_cuts;
@@ -209,10 +278,13 @@ TL_PORTABLE Spans make_spans(Executor& exec, const Forest& forest, const Setting
       const bool fits = !settings.batch_invariant && spans[i].rows.size() <= model.narrow.max_rows;
       detail::lay_out(spans[i], fits && (is_first || !is_cut_too_often(i)), spans.gang, shape,
                       model);
+      if (is_prefill(i)) detail::sample_mask(spans[i], rows, shape.group());
     });
     detail::price(exec, spans, settings);
     if (!is_first || !exec.any(spans.count, is_cut_too_often)) break;
   }
+  spans.workers = lesser(spans.shares, model.workers) * spans.gang;
+  if (has_prefill && settings.forced_splits == 0) detail::fill_queue(exec, spans, forest, settings);
   if (!settings.batch_invariant) detail::add_cost_of_cuts(exec, spans, shape);
   return spans;
 }

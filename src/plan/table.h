@@ -24,6 +24,13 @@ struct Entries {
   TL_INLINE Index operator[](int64_t i) const { return first[i * stride]; }
 };
 
+/// The only entry of a dense cache's row.
+struct OwnPage {
+  int32_t page;
+
+  TL_INLINE int32_t operator[](int64_t /*i*/) const { return page; }
+};
+
 /// Calls `visit(entries)`, where `entries(request, column)` gives a row from that column on.
 template <class Visit>
 TL_INLINE void with_entries(const IndexArray& table, Visit visit) {
@@ -33,7 +40,9 @@ TL_INLINE void with_entries(const IndexArray& table, Visit visit) {
       return Row{data + request.given_row * table.row_stride + column * stride, stride};
     });
   };
-  if (table.is_int64) {
+  if (!table.is_given) {
+    visit([](const Request& request, int64_t) { return OwnPage{request.given_row}; });
+  } else if (table.is_int64) {
     with(static_cast<const int64_t*>(table.data), table.column_stride);
   } else if (table.column_stride != 1) {
     with(static_cast<const int32_t*>(table.data), table.column_stride);
@@ -48,14 +57,14 @@ template <class Executor, class EntriesOf>
 TL_PORTABLE int32_t common_end(Executor& exec, EntriesOf entries, const Request& a,
                                const Request& b, const Settings& settings) {
   const Range both = a.live.intersect(b.live);
-  if (both.empty()) return 0;
+  if (both.empty() || a.shift != b.shift) return 0;
   const Range columns = a.columns.intersect(b.columns);
   const auto of_a = entries(a, columns.begin);
   const auto of_b = entries(b, columns.begin);
   const int64_t equal =
       exec.find_first(columns.size(), [=](int64_t i) { return of_a[i] != of_b[i]; });
-  const int64_t end = (columns.begin + equal) * settings.shape.page_size;
-  Range common{both.begin, static_cast<int32_t>(lesser<int64_t>(end, both.end))};
+  Range common{both.begin,
+               a.position_at(columns.begin + equal, settings.shape.page_size, both.end)};
   if (settings.batch_invariant) common = whole_chunks_in(common);
   // A node begins where its last window does. A request whose window is far ahead would take more
   // from its neighbours' range than it adds.
@@ -105,11 +114,12 @@ TL_PORTABLE void set_aside_bad_rows(Executor& exec, const BatchArrays& batch, Re
   if (!requests.fault.exists()) {
     const Request& first = requests[bad];
     requests.fault = {.kind = Fault::Kind::page,
-                      .is_csr = batch.is_csr,
-                      .row = bad,
-                      .column = first.bad_column + (batch.is_csr ? first.given_row : 0),
+                      .layout = batch.is_csr() ? Layout::csr : Layout::table,
+                      .row = requests.given_index(bad),
+                      .column = first.bad_column + (batch.is_csr() ? first.given_row : 0),
                       .value = first.given_page(batch, first.bad_column),
-                      .context = first.length};
+                      .context = first.length + first.shift,
+                      .table_row = first.given_row};
   }
   exec.for_each(requests.count, [&](int32_t rank) {
     const int32_t i = requests.order[rank];

@@ -21,7 +21,8 @@ void expect_same(const char* array, const T* on_gpu, const T* on_host, std::int6
 }
 
 auto fields(const plan::Fault& fault) {
-  return std::tie(fault.kind, fault.is_csr, fault.row, fault.column, fault.value, fault.context);
+  return std::tie(fault.kind, fault.layout, fault.row, fault.column, fault.value, fault.context,
+                  fault.table_row);
 }
 
 bool same_node(const plan::Node& a, const plan::Node& b) {
@@ -38,8 +39,10 @@ using Share = std::vector<WorkItem>;
 class Twins {
  public:
   Twins(const Scenario& scenario, Device device)
-      : scenario_(scenario), device_(device), shape_(api::check_shape(scenario.inputs(device))) {
-    settings_ = api::check_options(scenario.spec.plan, shape_);
+      : scenario_(scenario),
+        device_(device),
+        purpose_(
+            api::check_plan(scenario.inputs(device), scenario.batch(device), scenario.spec.plan)) {
     settings_.model = runner_->cost_model();
     const plan::BatchArrays batch = arrays(Device::cpu());
     room_.capacity = {batch.size, scenario.q.size(0), batch.table_entries()};
@@ -86,23 +89,24 @@ class Twins {
 
   Result run() const {
     Result result = scenario_.blank_result();
-    runner_->run(api::check_run(scenario_.inputs(device_), result.on(device_), {}, shape_, device_),
-                 nullptr);
+    runner_->run(
+        api::check_run(scenario_.inputs(device_), result.on(device_), {}, purpose_, {}, {}).problem,
+        nullptr, nullptr);
     result.fetch();
     return result;
   }
 
  private:
   plan::BatchArrays arrays(Device device) const {
-    return api::check_batch(scenario_.batch(device), shape_, device_);
+    return api::check_batch(scenario_.batch(device), purpose_);
   }
 
   const Scenario& scenario_;
   Device device_;
-  trunkline::Shape shape_;
+  api::Purpose purpose_;
   std::unique_ptr<plan::Runner> runner_ =
-      cuda::make_runner(device_.index, shape_, 0, cuda::Lifetime::many_calls);
-  plan::Settings settings_{};
+      cuda::make_runner(device_.index, purpose_.settings.shape, 0, cuda::Lifetime::many_calls);
+  plan::Settings settings_ = purpose_.settings;
   plan::Room room_;
   std::vector<Share> shares_;
 };

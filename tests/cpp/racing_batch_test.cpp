@@ -50,13 +50,13 @@ TEST(RacingBatch, NeverLeadsOutOfBounds) {
       if (random() % 4 != 0) return;
       array[random() % array.size()] = std::array{-1, 0, 3, 8, 48, 1000}[random() % 6];
     };
-    const plan::BatchArrays batch{.block_table = {table.data(), false, false, kWidth, 1},
-                                  .seq_lens = {lengths.data(), false, false, 1},
-                                  .cu_seqlens_q = {offsets.data(), false, false, 1},
-                                  .page_indptr = {},
-                                  .has_query_offsets = true,
-                                  .size = kRequests,
-                                  .table_width = kWidth};
+    plan::BatchArrays batch{};
+    batch.block_table = {table.data(), true, false, false, kWidth, 1};
+    batch.seq_lens = {lengths.data(), true, false, false, 1};
+    batch.cu_seqlens_q = {offsets.data(), true, false, false, 1};
+    batch.size = batch.table_rows = kRequests;
+    batch.table_width = kWidth;
+    batch.page_tokens = settings.shape.page_size;
     const plan::Planned planned = plan::make_plan(executor, batch, settings);
 
     const Work& work = planned.work;

@@ -54,6 +54,8 @@ template <class T>
 struct Widened {
   using Element = T;
   static constexpr int kPack = 1;
+  /// What q and the output make up for, so that K and V need not.
+  static constexpr float kGain = std::is_same_v<T, Fp8> ? kFp8Gain : 1;
 
   TL_INLINE static Floats dot(Floats sum, Floats a, Floats b) { return sum + a * b; }
 
@@ -63,6 +65,8 @@ struct Widened {
       const auto pairs = load_first<Words>(from, 2 * dims);
       to[0] = as<Floats>(pairs << 16);
       to[1] = as<Floats>(pairs & 0xFFFF0000);
+    } else if constexpr (std::is_same_v<T, Fp8>) {
+      widen_scaled_down(from, dims, to);
     } else if constexpr (std::is_same_v<T, Fp16>) {
       to[0] = widen(load_first<Halves>(from, 2 * dims), T{});
       to[1] = widen(load_first<Halves>(from + kLanes, 2 * (dims - kLanes)), T{});
@@ -96,6 +100,7 @@ struct Widened {
 struct PairedBf16 {
   using Element = Bf16;
   static constexpr int kPack = 2;
+  static constexpr float kGain = 1;
 
   TL_INLINE static Floats dot(Floats sum, Floats a, Floats b) {
     return _mm512_dpbf16_ps(sum, as<__m512bh>(a), as<__m512bh>(b));
@@ -135,11 +140,11 @@ struct PairedBf16 {
 template <class Visit>
 TL_INLINE auto with_arithmetic(DType q_dtype, DType kv_dtype, Visit visit) {
 #ifdef __AVX512BF16__
-  if (q_dtype == DType::bfloat16) return visit(PairedBf16{});
+  if (q_dtype == DType::bfloat16 && kv_dtype == q_dtype) return visit(PairedBf16{});
 #else
   static_cast<void>(q_dtype);
 #endif
-  return with_element(kv_dtype, [&]<class T>(T) { return visit(Widened<T>{}); });
+  return with_any_element(kv_dtype, [&]<class T>(T) { return visit(Widened<T>{}); });
 }
 
 /// Operand vectors in a band of q or K.

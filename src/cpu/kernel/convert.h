@@ -1,4 +1,4 @@
-// Between fp32 and the 16-bit formats. Every instruction set gives the same bits.
+// Between fp32 and the short formats. Every instruction set gives the same bits.
 #pragma once
 
 #include "core/element.h"
@@ -68,10 +68,51 @@ TL_INLINE Halves round_to(Floats x, Fp16) {
 
 #endif
 
+/// FP8 bits in fp16's places are the value over this.
+constexpr float kFp8Gain = 256;
+
+/// Widens 2 kLanes FP8 values, of which there may be only `count`, to a 256th of each.
+TL_INLINE void widen_scaled_down(const Fp8* from, int count, Floats* to) {
+  using Bytes = signed char __attribute__((vector_size(2 * kLanes)));
+  using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
+  Bytes bytes = {};
+  if (count >= 2 * kLanes) {
+    bytes = load<Bytes>(from);
+  } else {
+    std::memcpy(&bytes, from, count);
+  }
+#if defined(__AVX512F__)
+  const Shorts moved = as<Shorts>(_mm512_cvtepi8_epi16(as<__m256i>(bytes))) << 7;
+#elif defined(__AVX2__)
+  const Shorts moved = as<Shorts>(_mm256_cvtepi8_epi16(as<__m128i>(bytes))) << 7;
+#else
+  const Shorts moved = __builtin_convertvector(bytes, Shorts) << 7;
+#endif
+  // The exponent's top bit is now a copy of the sign. It must be 0 but for NaN, which alone carries
+  // into it.
+  const Shorts bits = moved ^ ((moved + 0x80) & 0x4000);
+#if defined(__AVX512F__)
+  const Halves halves[] = {as<Halves>(_mm512_maskz_extracti64x4_epi64(0xF, as<__m512i>(bits), 0)),
+                           as<Halves>(_mm512_maskz_extracti64x4_epi64(0xF, as<__m512i>(bits), 1))};
+#elif defined(__AVX2__)
+  const Halves halves[] = {as<Halves>(_mm256_castsi256_si128(as<__m256i>(bits))),
+                           as<Halves>(_mm256_extracti128_si256(as<__m256i>(bits), 1))};
+#else
+  Halves halves[2];
+  std::memcpy(halves, &bits, sizeof bits);
+#endif
+  to[0] = widen(halves[0], Fp16{});
+  to[1] = widen(halves[1], Fp16{});
+}
+
 template <class T>
 TL_INLINE Floats load_floats(const T* from) {
   if constexpr (std::is_same_v<T, float>) {
     return load<Floats>(from);
+  } else if constexpr (std::is_same_v<T, Fp8>) {
+    Floats both[2];
+    widen_scaled_down(from, kLanes, both);
+    return both[0] * kFp8Gain;
   } else {
     return widen(load<Halves>(from), T{});
   }
@@ -81,6 +122,9 @@ template <class T>
 TL_INLINE void store_floats(T* to, Floats x) {
   if constexpr (std::is_same_v<T, float>) {
     store(to, x);
+  } else if constexpr (std::is_same_v<T, Fp8>) {
+    using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+    store(to, __builtin_convertvector(fp8_bits<Words>(x), Bytes));
   } else {
     store(to, round_to(x, T{}));
   }
@@ -100,6 +144,18 @@ TL_INLINE void transform(const From* from, To* to, int count, Combine combine) {
   std::memcpy(to_tail, to + i, (count - i) * sizeof(To));
   store_floats(to_tail, combine(load_floats(from_tail), load_floats(to_tail)));
   std::memcpy(to + i, to_tail, (count - i) * sizeof(To));
+}
+
+TL_NOINLINE inline void to_floats(const void* from, DType dtype, float* to, int count) {
+  with_any_element(dtype, [&]<class T>(T) {
+    transform(static_cast<const T*>(from), to, count, [](Floats x, Floats) { return x; });
+  });
+}
+
+TL_NOINLINE inline void from_floats(const float* from, void* to, DType dtype, int count) {
+  with_any_element(dtype, [&]<class T>(T) {
+    transform(from, static_cast<T*>(to), count, [](Floats x, Floats) { return x; });
+  });
 }
 
 }  // namespace trunkline::cpu::TL_ISA

@@ -3,6 +3,7 @@
 
 #include "cpu/kernel/arithmetic.h"
 #include "cpu/kernel/prefetch.h"
+#include "cpu/kernel/scoring.h"
 #include "cpu/kernels.h"
 
 namespace trunkline::cpu::TL_ISA {
@@ -26,15 +27,13 @@ class Scratch {
   size_t used_ = 0;
 };
 
-/// Scales a row's vector into the output. `lse()` is called only if the LSE is wanted.
-template <class Lse>
 TL_INLINE void write_result(const Result& result, int64_t token, int64_t head, int first_dim,
-                            const float* vector, int dims, float normalizer, Lse lse) {
-  with_element(result.dtype, [&]<class T>(T) {
+                            const float* vector, int dims, const Finished& finished) {
+  with_element(result.dtype, [&, factor = finished.factor]<class T>(T) {
     transform(vector, result.out.at<T>(token, head) + first_dim, dims,
-              [&](Floats x, Floats) { return normalizer == 0 ? Floats{} : x * normalizer; });
+              [&](Floats x, Floats) { return factor == 0 ? Floats{} : x * factor; });
   });
-  if (result.lse.data != nullptr) *result.lse.at<float>(token, head) = lse();
+  if (result.lse.data != nullptr) *result.lse.at<float>(token, head) = finished.lse();
 }
 
 /// Calls `visit(is_of_values, dim, first_band)` on each part of a score: qv.v for a latent, and
@@ -114,14 +113,17 @@ class KvTile {
     const PagedArray k_cache = job_.problem.k;
     const PagedArray v_cache = job_.problem.v;
     const int32_t page_size = job_.problem.shape.page_size;
-    const int32_t* page = job_.work.pages + (item_->table + tokens.begin / page_size);
+    const int32_t repeats = job_.problem.shape.repeats;
+    const int32_t head = repeats == 1 ? item_->heads.begin : item_->heads.begin / repeats;
+    const int32_t place = tokens.begin + item_->shift;
+    const int32_t* page = job_.work.pages + (item_->table + place / page_size);
     const int first = tokens.begin - origin;
     const int count = tokens.end - origin;
     int i = first;
-    for (int32_t offset = tokens.begin % page_size; i < count; offset = 0, ++page) {
+    for (int32_t offset = place % page_size; i < count; offset = 0, ++page) {
       const int run = lesser(page_size - offset, count - i);
-      const T* first_k = k_cache.at<const T>(*page, offset, item_->heads.begin);
-      const T* first_v = v_cache.at<const T>(*page, offset, item_->heads.begin);
+      const T* first_k = k_cache.at<const T>(*page, offset, head);
+      const T* first_v = v_cache.at<const T>(*page, offset, head);
       for (int j = 0; j < run; ++j, ++i) {
         k[i] = first_k + j * k_cache.token_stride;
         v[i] = first_v + j * v_cache.token_stride;
@@ -166,14 +168,27 @@ class ItemRows {
             token.visible.intersect(item_.tokens)};
   }
 
-  /// A tile within this range needs no `LaneMask`.
-  Range unmasked() const {
-    if (job_.problem.prescale != 1) return {};
-    Range common = item_.tokens;
-    for (int i = item_.rows.begin / group_; i <= (item_.rows.end - 1) / group_; ++i) {
-      common = common.intersect(job_.work.rows[i].visible);
+  struct Sight {
+    Range of_all;  ///< a tile within this needs no `LaneMask`
+    Range of_any;
+  };
+
+  /// Of the rows in `some`.
+  Sight sight(Range some) const {
+    Sight sight{item_.tokens, {INT32_MAX, 0}};
+    const int32_t last = (lesser(item_.rows.begin + some.end, item_.rows.end) - 1) / group_;
+    for (int32_t i = (item_.rows.begin + some.begin) / group_; i <= last; ++i) {
+      const Range visible = job_.work.rows[i].visible;
+      sight.of_all = sight.of_all.intersect(visible);
+      if (visible.empty()) continue;
+      sight.of_any = {lesser(sight.of_any.begin, visible.begin),
+                      greater(sight.of_any.end, visible.end)};
     }
-    return common;
+    return sight;
+  }
+
+  void set_scoring(LaneScoring& lanes, int lane, const QueryRow& row, int head) const {
+    lanes.set(lane, job_.problem.scoring, row.token, q_head(row, head));
   }
 
   /// Writes a row of q as operands, `stride` vectors from one band to the next.
@@ -193,14 +208,15 @@ class ItemRows {
     const Shape& shape = job_.problem.shape;
     Floats vector[kMaxVDim / kLanes];
     for (int band = 0; band < count_bands(shape.v_dim); ++band) {
-      vector[2 * band] = o[band * stride];
-      vector[2 * band + 1] = o[band * stride + 1];
+      vector[2 * band] = o[band * stride] * Math::kGain;
+      vector[2 * band + 1] = o[band * stride + 1] * Math::kGain;
       LaneOrder<Math>::undo(vector + 2 * band);
     }
     const auto* values = reinterpret_cast<const float*>(vector);
     if (row.token->is_direct()) {
-      write_result(job_.problem.result, row.token->token, q_head(row, head), 0, values, shape.v_dim,
-                   softmax.normalizer(), [&] { return softmax.lse(job_.problem.unit); });
+      write_result(
+          job_.problem.result, row.token->token, q_head(row, head), 0, values, shape.v_dim,
+          job_.problem.ending.finish(softmax, job_.problem.scoring, *row.token, q_head(row, head)));
       return;
     }
     const int64_t state = Workspace::index(
@@ -210,7 +226,7 @@ class ItemRows {
       job_.workspace.store(state, item_.spare_states, softmax);
       transform(values, stored, shape.v_dim, [](Floats x, Floats) { return x; });
     } else if (!softmax.empty()) {
-      const Blend blend = job_.workspace.softmaxes[state].add(softmax, job_.problem.unit);
+      const Blend blend = job_.workspace.softmaxes[state].add(softmax, job_.problem.scoring.unit);
       transform(values, stored, shape.v_dim, [&](Floats x, Floats sum) { return blend(sum, x); });
     }
   }
@@ -224,15 +240,19 @@ class ItemRows {
       for (int band = 0; band < count_bands(dim); ++band) {
         for (int i = 0; i < kKeyVectors<Math>; ++i) to[band * stride + i] = Floats{};
       }
-    } else if (shape.q_dtype == shape.kv_dtype) {
+    } else if (shape.q_dtype == shape.kv_dtype && Math::kGain == 1) {
       const T* q = from.at<const T>(row.token->token, q_head(row, head));
       for_each_band(dim, [&](int band, auto dims) {
         Math::load_key(q + band * kBandDims, dims, to + band * stride);
       });
     } else if constexpr (Math::kPack == 1) {
-      const auto* q = from.at<const float>(row.token->token, q_head(row, head));
+      float q[kMaxQkDim];
+      const int64_t offset = from.offset(row.token->token, q_head(row, head));
+      to_floats(static_cast<const std::byte*>(from.data) + offset * bytes_of(shape.q_dtype),
+                shape.q_dtype, q, dim);
       for_each_band(dim, [&](int band, auto dims) {
         Widened<float>::load_key(q + band * kBandDims, dims, to + band * stride);
+        for (int i = 0; i < 2; ++i) to[band * stride + i] *= Math::kGain;
         LaneOrder<Math>::apply(to + band * stride);
       });
     }

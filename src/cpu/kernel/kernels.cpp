@@ -20,7 +20,7 @@ plan::Loop narrow_loop(const Shape& shape) {
   return {.max_rows = kNarrowRows,
           .row_multiple = shape.group() > 2 ? 4 : shape.group(),
           .least_rows = 1,
-          .max_heads = kNarrowHeads,
+          .max_heads = shape.repeats == 1 ? kNarrowHeads : 1,
           .tile_tokens = kNarrowTokens,
           .flops_per_ns = (kRegisters == 32 ? 0.5 : 0.65) * peak_flops_per_ns(shape)};
 }
@@ -52,11 +52,11 @@ TL_NOINLINE void run(const Job& job, const WorkItem* item, const WorkItem* end, 
   Loop(job.problem, scratch).run(job, item, end);
 }
 
-void attend(const Job& job, int32_t share, void* scratch) {
+void attend(const Job& job, Range items, void* scratch) {
   const Shape& shape = job.problem.shape;
-  const WorkItem* end = job.work.items + job.work.share_begin[share + 1];
+  const WorkItem* end = job.work.items + items.end;
   with_arithmetic(shape.q_dtype, shape.kv_dtype, [&]<class Math>(Math) {
-    for (const WorkItem* item = job.work.items + job.work.share_begin[share]; item < end; ++item) {
+    for (const WorkItem* item = job.work.items + items.begin; item < end; ++item) {
       if (!item->narrow) {
         run<WideLoop<Math>>(job, item, end, scratch);
       } else if (item->rows.size() > 2) {

@@ -25,8 +25,7 @@ TL_INLINE void merge(const States& states, const Result& result, int64_t token, 
         return blend(sum, x);
       });
     }
-    write_result(result, token, head, first, vector, dims, total.normalizer(),
-                 [&] { return total.lse(states.unit()); });
+    write_result(result, token, head, first, vector, dims, states.finish(total));
   }
 }
 
@@ -35,7 +34,7 @@ inline void merge_stored(const Job& job, Range vectors) {
   for (int32_t index = vectors.begin / shape.q_heads; index * shape.q_heads < vectors.end;
        ++index) {
     const Row row = job.row_for_merge(index);
-    if (row.is_direct()) continue;
+    if (!row.is_left_to_merge()) continue;
     const int32_t first = index * shape.q_heads;
     const Range heads =
         Range{vectors.begin - first, vectors.end - first}.intersect({0, shape.q_heads});

@@ -24,6 +24,7 @@ class NarrowLoop {
         value_bands_(count_bands(problem.shape.v_dim)) {
     const int units = lesser(problem.shape.kv_heads, kNarrowHeads) * kMaxBlocks;
     units_ = scratch.take<Unit>(units);
+    scorings_ = scratch.take<LaneScoring>(units);
     q_ = scratch.take<Floats>(units * key_bands_ * kQueryBand);
     o_ = scratch.take<Floats>(units * value_bands_ * kOutputBand);
   }
@@ -31,7 +32,7 @@ class NarrowLoop {
   /// The items from `item` to `end` are this thread's next.
   void run(const Job& job, const WorkItem* item, const WorkItem* end) {
     const ItemRows<Math> rows(job, *item);
-    const Range unmasked = rows.unmasked();
+    const Range unmasked = rows.sight({0, rows.count()}).of_all;
     heads_ = item->heads.size();
     blocks_ = ceil_div(rows.count(), kRows);
     start(rows);
@@ -49,6 +50,7 @@ class NarrowLoop {
     for (Tile tile(job, item, item + 1); tile.exists(); tile.advance()) {
       score(tile, fetching(scout, Phase::scores));
       const int32_t position = tile.tokens.begin;
+      if (!problem_.scoring.is_plain) apply_scoring(position);
       if (!unmasked.covers({position, position + kNarrowTokens})) apply_mask(position);
       absorb();
       scout.advance();
@@ -99,6 +101,9 @@ class NarrowLoop {
         const int unit = head * blocks_ + row / kRows;
         Floats* q = q_ + unit * key_bands_ * kQueryBand + row % kRows * kKeyVectors<Math>;
         rows.load_query(query, head, q, kQueryBand);
+        for (int i = 0; i < kTokens && !problem_.scoring.is_plain; ++i) {
+          rows.set_scoring(scorings_[unit], row % kRows * kTokens + i, query, head);
+        }
       }
     }
     for (int unit = 0; unit < heads_ * blocks_; ++unit) units_[unit].softmax = {};
@@ -181,20 +186,26 @@ class NarrowLoop {
     TL_UNROLL for (int i = 0; i < kVectors; ++i) scores[i] = sum_each(sums[i]);
   }
 
-  void apply_mask(int32_t first_position) {
-    const Ints positions = (lane_numbers() & (kTokens - 1)) + first_position;
+  TL_INLINE ScoreRun scores_of(int unit, int32_t first_position) const {
+    return {units_[unit].scores, kScoreVectors, 1,
+            (lane_numbers() & (kTokens - 1)) + first_position, kTokens};
+  }
+
+  void apply_scoring(int32_t first_position) {
     for (int unit = 0; unit < heads_ * blocks_; ++unit) {
-      const LaneMask& mask = masks_[unit % blocks_];
-      for (int i = 0; i < kScoreVectors; ++i) {
-        Floats& scores = units_[unit].scores[i];
-        scores = mask.apply(scores, positions + i * kTokens, problem_.prescale);
-      }
+      scorings_[unit].apply(scores_of(unit, first_position), problem_.scoring);
+    }
+  }
+
+  void apply_mask(int32_t first_position) {
+    for (int unit = 0; unit < heads_ * blocks_; ++unit) {
+      masks_[unit % blocks_].apply(scores_of(unit, first_position));
     }
   }
 
   /// P = exp(S - max), in place of S
   void absorb() {
-    const float scale = problem_.unit.log2;
+    const float scale = problem_.scoring.unit.log2;
     for (Unit *unit = units_, *end = unit + heads_ * blocks_; unit < end; ++unit) {
       Floats* scores = unit->scores;
       LaneSoftmax softmax = unit->softmax;
@@ -275,9 +286,10 @@ class NarrowLoop {
   int value_bands_;
   int heads_ = 0;
   int blocks_ = 0;
-  Unit* units_;  // [head][block]
-  Floats* q_;    // [unit][band][row]
-  Floats* o_;    // [unit][band][row]
+  Unit* units_;            // [head][block]
+  LaneScoring* scorings_;  // [unit]
+  Floats* q_;              // [unit][band][row]
+  Floats* o_;              // [unit][band][row]
   LaneMask masks_[kMaxBlocks];
   PrefetchList<kNarrowHeads * kNarrowTokens> ahead_;
 };

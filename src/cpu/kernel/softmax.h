@@ -1,26 +1,10 @@
-// The mask and the running softmax, a vector of scores at a time.
+// The running softmax, a vector of scores at a time.
 #pragma once
 
 #include "core/state.h"
 #include "cpu/kernel/vector.h"
 
 namespace trunkline::cpu::TL_ISA {
-
-/// What the row in each lane sees.
-struct LaneMask {
-  Ints begin;
-  Ints end;
-
-  TL_INLINE void set(int lane, Range visible) {
-    begin[lane] = visible.begin;
-    end[lane] = visible.end;
-  }
-
-  /// A select, not a sum: the keys that a row must not see may be NaN.
-  TL_INLINE Floats apply(Floats dots, Ints positions, float prescale) const {
-    return ((positions >= begin) & (positions < end)) != 0 ? dots * prescale : splat(-kInfinity);
-  }
-};
 
 /// A `Softmax` in each lane.
 struct LaneSoftmax {

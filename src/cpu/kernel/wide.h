@@ -30,9 +30,9 @@ class WideLoop {
   void run(const Job& job, const WorkItem* item, const WorkItem* end) {
     const ItemRows<Math> rows(job, *item);
     const int row_vectors = ceil_div(rows.count(), kLanes);
-    const Range unmasked = rows.unmasked();
     for_each_block<kPanelVectors>(row_vectors, [&](int first, int vectors) {
       for (int i = 0; i < vectors; ++i) start_rows(rows, first + i, queries(first) + i, vectors);
+      sights_[first] = rows.sight({first * kLanes, (first + vectors) * kLanes});
     });
 
     Tile tile(job, item, end);
@@ -40,7 +40,7 @@ class WideLoop {
       const Range part = first_part({tile.tokens.begin, item->tokens.end}, item->chunking);
       clear(rows.count(), row_vectors);
       do {
-        attend(tile, rows.count(), unmasked);
+        attend(tile, rows.count());
       } while (tile.belongs_to(item) && tile.tokens.begin < part.end);
 
       for (int row = 0; row < rows.count(); ++row) {
@@ -72,20 +72,26 @@ class WideLoop {
   static constexpr int kOutputStride = 2 * kWideRows + 4;
 
   /// Takes in one tile, and moves `tile` on to the next.
-  TL_INLINE void attend(Tile& tile, int rows, Range unmasked) {
+  TL_INLINE void attend(Tile& tile, int rows) {
     const int32_t position = tile.origin;
-    const int tokens = round_up(tile.tokens.end - position, kUnroll * Math::kPack);
-    const bool masked = !unmasked.covers({position, position + tokens});
-    take_keys(tile, tokens);
-    take_values(tile, tokens);
+    const Range in_tile = tile.tokens;
+    const auto tokens_to = [&](int32_t end) {
+      return round_up(end - position, kUnroll * Math::kPack);
+    };
+    take_keys(tile, tokens_to(in_tile.end));
+    take_values(tile, tokens_to(in_tile.end));
     tile.advance();
-    start_fetching(tile, rows * tokens);
+    start_fetching(tile, rows * tokens_to(in_tile.end));
 
     const int row_vectors = ceil_div(rows, kLanes);
     for_each_block<kPanelVectors>(row_vectors, [&]<int kVectors>(int first, Constant<kVectors>) {
+      // Along the diagonal, a panel stops where its last row does.
+      const Range seen = sights_[first].of_any.intersect(in_tile);
+      if (seen.empty()) return;
+      const int tokens = tokens_to(seen.end);
       Floats decay[kVectors];
       score<kVectors>(first, tokens);
-      if (masked) apply_mask(first, kVectors, position, tokens);
+      shape_scores(first, kVectors, {position, position + tokens});
       absorb<kVectors>(first, tokens, decay);
       accumulate(first * kLanes, lesser(rows - first * kLanes, kVectors * kLanes), tokens,
                  reinterpret_cast<const float*>(decay));
@@ -106,6 +112,7 @@ class WideLoop {
       const QueryRow query = rows.locate(vector * kLanes + lane);
       rows.load_query(query, 0, k_ + lane * key_vectors_, kKeyVectors<Math>);
       masks_[vector].set(lane, query.visible);
+      if (!problem_.scoring.is_plain) rows.set_scoring(scorings_[vector], lane, query, 0);
     }
     for (int i = 0; i < key_vectors_; ++i) {
       Floats block[kLanes];
@@ -187,19 +194,18 @@ class WideLoop {
     prefetcher_ = prefetcher;
   }
 
-  void apply_mask(int first, int vectors, int32_t first_position, int tokens) {
-    for (int token = 0; token < tokens; ++token) {
-      for (int i = 0; i < vectors; ++i) {
-        Floats& s = scores(token)[i];
-        s = masks_[first + i].apply(s, Ints{} + (first_position + token), problem_.prescale);
-      }
+  void shape_scores(int first, int vectors, Range tile) {
+    for (int i = 0; i < vectors; ++i) {
+      const ScoreRun run{s_ + i, tile.size(), kPanelVectors, Ints{} + tile.begin, 1};
+      if (!problem_.scoring.is_plain) scorings_[first + i].apply(run, problem_.scoring);
+      if (!sights_[first].of_all.covers(tile)) masks_[first + i].apply(run);
     }
   }
 
   /// P^T = exp(S^T - max), in place of S^T
   template <int kVectors>
   TL_NOINLINE void absorb(int first, int tokens, Floats* decay) {
-    const float scale = problem_.unit.log2;
+    const float scale = problem_.scoring.unit.log2;
     Floats* s = s_;
     Floats tile_max[kVectors];
     TL_UNROLL for (int i = 0; i < kVectors; ++i) tile_max[i] = splat(-kInfinity);
@@ -265,6 +271,8 @@ class WideLoop {
   const void* keys_[2][kWideTokens];  // by segment
   LaneSoftmax softmax_[kRowVectors];
   LaneMask masks_[kRowVectors];
+  LaneScoring scorings_[kRowVectors];
+  typename ItemRows<Math>::Sight sights_[kRowVectors];  // at each panel's first
   PrefetchList<2 * kWideTokens> ahead_;
   Prefetcher prefetcher_;
 };

@@ -16,7 +16,6 @@
 //   finish_reading()        what must come between ldmatrix and the release of its stage
 #pragma once
 
-#include "cuda/divisor.h"
 #include "cuda/pipeline/geometry.cuh"
 #include "cuda/ptx/barrier.cuh"
 

@@ -21,7 +21,8 @@ TL_DEVICE int block_threads() { return static_cast<int>(blockDim.x); }
 /// Fails the launch, and with it the context. Only for what no input can cause.
 TL_DEVICE void trap() { __trap(); }
 
-TL_DEVICE void atomic_add(int32_t& total, int32_t value) { atomicAdd(&total, value); }
+/// Returns what `total` was.
+TL_DEVICE int32_t atomic_add(int32_t& total, int32_t value) { return atomicAdd(&total, value); }
 TL_DEVICE void atomic_max(int32_t& largest, int32_t value) { atomicMax(&largest, value); }
 
 /// Aligned to 1024 bytes, provided that the kernel has no static shared memory.

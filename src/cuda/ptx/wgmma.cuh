@@ -106,6 +106,17 @@ TL_DEVICE void wgmma_from_registers_by_rows(float* d, const uint32_t* a, uint64_
   }
 }
 
+/// D (64 x 128) = A (64x32, 4 registers) B (32 x 128), plus D if `accumulate`, on FP8. `b` is a
+/// K-major descriptor. The sum keeps only about 14 bits, and drops the rest.
+TL_DEVICE void wgmma_fp8(float* d, const uint32_t* a, uint64_t b, bool accumulate) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %69, 0; "
+      "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3"
+      " {" TL_FIRST_32 ", " TL_NEXT_32 "}, {%64, %65, %66, %67}, %68, p, 1, 1;}"
+      : TL_D32(0), TL_D32(32)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulate}));
+}
+
 #undef TL_BY_ROWS
 #undef TL_FROM_REGISTERS
 #undef TL_FROM_SHARED

@@ -27,7 +27,7 @@ int block_threads();
 [[noreturn]] void trap();
 
 // Only one thread runs at a time.
-inline void atomic_add(int32_t& target, int32_t value) { target += value; }
+inline int32_t atomic_add(int32_t& target, int32_t value) { return (target += value) - value; }
 inline void atomic_max(int32_t& target, int32_t value) { target = std::max(target, value); }
 
 void* dynamic_shared();

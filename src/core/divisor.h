@@ -5,11 +5,13 @@
 
 #include "core/portable.h"
 
-namespace trunkline::cuda {
+namespace trunkline {
 
 /// Exact for dividends below 2^31.
 class Divisor {
  public:
+  Divisor() = default;
+
   explicit Divisor(uint32_t value)
       : value_(value),
         shift_(31 + std::bit_width(value - 1)),
@@ -24,9 +26,9 @@ class Divisor {
   }
 
  private:
-  uint32_t value_;
-  uint32_t shift_;
-  uint32_t inverse_;
+  uint32_t value_ = 1;
+  uint32_t shift_ = 0;
+  uint32_t inverse_ = 1;
 };
 
-}  // namespace trunkline::cuda
+}  // namespace trunkline

@@ -1,0 +1,41 @@
+// The options of a run that change its scores and its last step.
+#pragma once
+
+#include <optional>
+
+#include "api/layer.h"
+#include "core/work.h"
+
+namespace trunkline::api {
+
+/// The arrays that a call only reads, which nothing that it writes may overlap.
+class Reads {
+ public:
+  const Argument& add(const Argument& argument) { return each_.at(count_++).emplace(argument); }
+
+  void require_apart_from(const Argument& written) const {
+    for (size_t i = 0; i < count_; ++i) written.require_apart_from(*each_[i]);
+  }
+
+ private:
+  std::array<std::optional<Argument>, 20> each_;
+  size_t count_ = 0;
+};
+
+/// What arrays by request and head must fit.
+struct Broadcast {
+  std::optional<int64_t> requests;  ///< absent if a graph may change it
+  int64_t heads;
+  Device device;
+};
+
+Factors check_scale(const char* name, const Scale& scale, const Broadcast& to, Reads& reads);
+
+/// Fills in `scoring` and `ending`.
+void check_scoring(const RunOptions& options, const Layer& layer, std::optional<int64_t> requests,
+                   Problem& problem, Reads& reads);
+
+/// For a plan's rows on the host.
+void check_tree_width(const Scoring& scoring, const Work& work);
+
+}  // namespace trunkline::api
