@@ -9,6 +9,7 @@ add_library(cuda_model STATIC
   device/block.cpp
   device/copy.cpp
   device/fiber.cpp
+  device/fp8_product.cpp
   device/mma.cpp
   device/registers.cpp
   device/scheduler.cpp
@@ -42,7 +43,7 @@ target_link_libraries(trunkline_on_model PUBLIC cuda_model PRIVATE trunkline_hos
 target_compile_definitions(trunkline_on_model PRIVATE TL_CUDA_ARCHITECTURES=80,90)
 
 set(portable_tests copy_test.cu product_test.cu thread_test.cu)
-set(instruction_tests ${portable_tests} sm90_tma_test.cu sm90_wgmma_test.cu)
+set(instruction_tests ${portable_tests} sm90_fp8_test.cu sm90_tma_test.cu sm90_wgmma_test.cu)
 list(TRANSFORM instruction_tests PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/tests/)
 compile_as_cxx(${instruction_tests})
 add_executable(cuda_model_tests ${instruction_tests} tests/fault_test.cpp tests/runtime_test.cpp

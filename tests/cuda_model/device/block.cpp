@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "cuda/ptx/math.cuh"
 #include "cuda/ptx/thread.cuh"
 
 namespace trunkline::cuda_model {
@@ -69,6 +70,12 @@ void Block::check_exit() const {
     if (!copies.idle()) fault("exits with a cp.async of thread ", thread, " in flight");
   }
   if (scheduler.has_operations_in_flight()) fault("exits with copies in flight");
+}
+
+void require_ada_or_later(const char* instruction) {
+  if (machine().major * 10 + machine().minor < 89) {
+    fault(instruction, " needs compute capability 8.9 or later");
+  }
 }
 
 void require_hopper(const char* instruction) {

@@ -1,4 +1,4 @@
-// wgmma's 64-bit description of a matrix of 16-bit values in shared memory.
+// wgmma's 64-bit description of a matrix in shared memory.
 #pragma once
 
 #include "cuda/ptx/wgmma.cuh"
@@ -24,7 +24,8 @@ class Descriptor {
     }
   }
 
-  /// The shared address of the element at `mn` (a row of A, a column of B) and `k`.
+  /// The shared address of the element at `mn` (a row of A, a column of B) and `k`. Elements
+  /// are 16 bits wide here, so FP8 values count in pairs.
   uint32_t address(int mn, int k) const {
     return swizzled(start_ + (major_ == Major::k ? offset(mn, k) : offset(k, mn)));
   }

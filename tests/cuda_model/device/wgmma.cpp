@@ -4,6 +4,7 @@
 
 #include "device/block.h"
 #include "device/descriptor.h"
+#include "device/fp8_product.h"
 #include "device/fragments.h"
 
 namespace trunkline::cuda_model {
@@ -13,10 +14,10 @@ constexpr int kMaxColumns = 256;
 
 int rank_in_warpgroup() { return block().scheduler.thread() % kWarpgroupThreads; }
 
-/// Calls `take(mn - first, k, value)` for `count` rows of A or columns of B.
+/// Calls `take(mn - first, k, bits)` for each 16 bits of `count` rows of A or columns of B.
 template <class Take>
-void read_operand(uint64_t bits, Major major, Format format, int first, int count,
-                  SharedMemory::Time proxy_fence, Take take) {
+void read_operand(uint64_t bits, Major major, int first, int count, SharedMemory::Time proxy_fence,
+                  Take take) {
   const Descriptor descriptor(bits, major);
   const auto chunk_at = [&](int mn, int k) {
     std::array<uint16_t, 8> chunk;
@@ -29,7 +30,7 @@ void read_operand(uint64_t bits, Major major, Format format, int first, int coun
     for (int k = 0; k < kDepth; k += along_k ? 8 : 1) {
       const auto chunk = chunk_at(mn, k);
       for (int i = 0; i < 8; ++i) {
-        take(along_k ? mn : mn + i, along_k ? k + i : k, decode(format, chunk[i]));
+        take(along_k ? mn : mn + i, along_k ? k + i : k, chunk[i]);
       }
     }
   }
@@ -90,7 +91,8 @@ bool Warpgroup::idle() const {
 void Warpgroup::complete_oldest_batch() {
   for (bool more = true; more; steps_.pop_front(), ++completed_steps_) {
     more = steps_.front().instruction.has_value();
-    if (more) execute(steps_.front());
+    if (!more) continue;
+    (steps_.front().instruction->format == Format::e4m3 ? execute_fp8 : execute)(steps_.front());
   }
   ++completed_batches_;
   block().scheduler.wake(waiters_);
@@ -99,17 +101,16 @@ void Warpgroup::complete_oldest_batch() {
 void Warpgroup::execute(const Step& step) {
   const Wgmma& wgmma = *step.instruction;
   WarpProduct<kMaxColumns> product;
-  // Every warp reads all of B.
-  read_operand(wgmma.b, wgmma.b_major, wgmma.format, 0, wgmma.columns,
-               *std::min_element(step.proxy_fences.begin(), step.proxy_fences.end()),
-               [&](int column, int k, float value) { product.b[k][column] = value; });
+  read_operand(
+      wgmma.b, wgmma.b_major, 0, wgmma.columns, step.proxy_fence_for_b(),
+      [&](int column, int k, uint16_t bits) { product.b[k][column] = decode(wgmma.format, bits); });
 
   for (int warp = 0; warp < kWarpgroupWarps; ++warp) {
     const uint32_t* const* a_registers = &step.a_registers[warp * kWarpThreads];
     if (a_registers[0] == nullptr) {
-      read_operand(wgmma.a, Major::k, wgmma.format, warp * kWarpRows, kWarpRows,
-                   step.proxy_fences[warp],
-                   [&](int row, int k, float value) { product.a[row][k] = value; });
+      read_operand(
+          wgmma.a, Major::k, warp * kWarpRows, kWarpRows, step.proxy_fences[warp],
+          [&](int row, int k, uint16_t bits) { product.a[row][k] = decode(wgmma.format, bits); });
     } else {
       for (int lane = 0; lane < kWarpThreads; ++lane) {
         product.take_a(lane, wgmma.format, a_registers[lane]);
@@ -121,6 +122,19 @@ void Warpgroup::execute(const Step& step) {
       if (!wgmma.accumulate) std::fill_n(sums, wgmma.columns / 2, 0.0F);
       product.add_to(lane, sums, wgmma.columns);
     }
+  }
+}
+
+void Warpgroup::execute_fp8(const Step& step) {
+  const Wgmma& wgmma = *step.instruction;
+  Fp8Product product;
+  read_operand(wgmma.b, Major::k, 0, Fp8Product::kColumns, step.proxy_fence_for_b(),
+               [&](int column, int pair, uint16_t bits) {
+                 product.set_b(2 * pair, column, {static_cast<uint8_t>(bits)});
+                 product.set_b(2 * pair + 1, column, {static_cast<uint8_t>(bits >> 8)});
+               });
+  for (int first = 0; first < kWarpgroupThreads; first += kWarpThreads) {
+    product.multiply(&step.a_registers[first], &step.sums[first], wgmma.accumulate);
   }
 }
 

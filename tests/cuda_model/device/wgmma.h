@@ -1,6 +1,7 @@
 // wgmma.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <deque>
 #include <optional>
@@ -31,6 +32,9 @@ class Warpgroup {
     std::array<const uint32_t*, kWarpgroupThreads> a_registers{};
     std::array<float*, kWarpgroupThreads> sums{};
     std::array<SharedMemory::Time, kWarpgroupWarps> proxy_fences{};
+
+    /// Every warp reads all of B.
+    SharedMemory::Time proxy_fence_for_b() const { return std::ranges::min(proxy_fences); }
   };
 
   /// From its first wgmma until the wait for its last, an accumulator lives here, and the kernel's
@@ -56,6 +60,7 @@ class Warpgroup {
   Step& take_step(const std::optional<Wgmma>& instruction);
   void complete_oldest_batch();
   static void execute(const Step& step);
+  static void execute_fp8(const Step& step);
 
   std::array<Member, kWarpgroupThreads> members_;
   std::deque<Step> steps_;

@@ -59,14 +59,18 @@ TL_DEVICE void store(const float (&d)[kCount], float* out) {
   for (int i = 0; i < kCount; ++i) mine[(i & 2) * 8 * kCount + i / 4 * 8 + (i & 1)] = d[i];
 }
 
-inline bool multiplies(void (*kernel)(float*), int columns) {
+inline std::vector<float> exact_product(int columns) {
   std::vector<float> expected(kRows * columns);
   for (int i = 0; i < kRows * columns; ++i) {
     for (int k = 0; k < kDepth; ++k) expected[i] += a_at(i / columns, k) * b_at(k, i % columns);
   }
-  const DeviceArray<float> out(expected.size());
+  return expected;
+}
+
+inline bool multiplies(void (*kernel)(float*), int columns) {
+  const DeviceArray<float> out(kRows * columns);
   check(run(kernel, {128, sizeof(Operands<Bf16, 128, true>)}, out.data()));
-  return out.read() == expected;
+  return out.read() == exact_product(columns);
 }
 
 }  // namespace trunkline::cuda_model

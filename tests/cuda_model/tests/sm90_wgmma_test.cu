@@ -1,5 +1,6 @@
 // wgmma, and the trading of registers that makes room for its accumulators.
 #include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/operand.cuh"
 #include "operands.cuh"
@@ -110,6 +111,67 @@ TEST_P(Warpgroups, MultiplyFromRegistersByRows) {
   EXPECT_TRUE(multiplies(by_wgmma_from_registers_by_rows<Bf16, kDepth>, 32));
   EXPECT_TRUE(multiplies(by_wgmma_from_registers_by_rows<Fp16, kDepth>, 32));
   EXPECT_TRUE(multiplies(by_wgmma_from_registers_by_rows<Bf16, 80>, 32));
+}
+
+struct Rewritten {
+  Operands<Bf16, 32, true> operands;
+  ptx::Barrier landed;
+  ptx::Barrier full;
+};
+
+// Loaders copy -B in, negate the packets that others copied, and fence. The math warps never fence.
+__global__ void by_wgmma_after_a_rewrite(const uint16_t* negated_b, float* out) {
+  auto& [operands, landed, full] = shared_as<Rewritten>();
+  const int thread = ptx::thread_index();
+  if (thread == 0) {
+    ptx::init(landed, 128);
+    ptx::init(full, 128);
+  }
+  if (thread < 128) operands.fill();
+  ptx::fence_async_proxy();
+  ptx::sync_block();
+  if (thread >= 128) {
+    for (int i = thread - 128; i < 32 * 16; i += 128) {
+      ptx::copy_16_bytes(operands.b.packet_at(i / 16, i % 16), negated_b + 8 * i, true);
+    }
+    ptx::hold_for_copies(landed);
+    ptx::arrive(landed);
+    ptx::wait(landed, 0);
+    for (int i = 255 - thread; i < 32 * 16; i += 128) {
+      for (int j = 0; j < 8; ++j) operands.b.packet_at(i / 16, i % 16)[j] ^= 0x8000;
+    }
+    ptx::fence_async_proxy();
+    ptx::arrive(full);
+    return;
+  }
+  ptx::wait(full, 0);
+  const cuda::sm90::Operand a(operands.a);
+  const cuda::sm90::Operand b(operands.b);
+  float d[16] = {};
+  ptx::pin(d);
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int k = 0; k < kDepth; k += 16) {
+    ptx::wgmma_from_shared<Bf16, 32>(d, a.across_columns(k), b.across_columns(k), true);
+  }
+  ptx::wgmma_commit();
+  ptx::wgmma_wait<0>();
+  ptx::pin(d);
+  store(d, out);
+}
+
+TEST_P(Warpgroups, MultiplyWhatLoadersRewroteAndFenced) {
+  std::vector<uint16_t> negated_b(32 * kDepth);
+  for (int i = 0; i < 32 * kDepth; ++i) {
+    const float value = -b_at(i % kDepth, i / kDepth);
+    uint32_t bits = 0;
+    std::memcpy(&bits, &value, sizeof(bits));
+    negated_b[i] = static_cast<uint16_t>(bits >> 16);
+  }
+  const DeviceArray<float> out(kRows * 32);
+  check(run(by_wgmma_after_a_rewrite, {256, sizeof(Rewritten)},
+            DeviceArray<uint16_t>(negated_b).data(), out.data()));
+  EXPECT_EQ(out.read(), exact_product(32));
 }
 
 __global__ __launch_bounds__(384, 1) void trade_registers(int* out) {

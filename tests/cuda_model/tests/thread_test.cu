@@ -1,4 +1,5 @@
 // Collectives, barriers, atomics and conversions.
+#include <algorithm>
 #include <cmath>
 #include <cstdlib>
 
@@ -125,6 +126,19 @@ TEST_P(Threads, AtomicsAreSignedAndReachSharedAndGlobalMemory) {
   EXPECT_EQ(all.read()[0].largest, 7);
 }
 
+__global__ void draw_tickets(int32_t* next, int32_t* tickets) {
+  tickets[ptx::block_index() * 40 + ptx::thread_index()] = ptx::atomic_add(*next, 3);
+}
+
+TEST_P(Threads, AtomicAddReturnsWhatItFound) {
+  const DeviceArray<int32_t> next(std::vector<int32_t>{5});
+  const DeviceArray<int32_t> drawn(80);
+  check(run(draw_tickets, {40, 0, 2}, next.data(), drawn.data()));
+  std::vector<int32_t> tickets = drawn.read();
+  std::sort(tickets.begin(), tickets.end());
+  for (int i = 0; i < 80; ++i) EXPECT_EQ(tickets[i], 5 + 3 * i);
+}
+
 __global__ void trap_in(int thread) {
   if (ptx::thread_index() == thread) ptx::trap();
 }
@@ -217,6 +231,56 @@ TEST_P(Threads, ArithmeticAtItsEdges) {
   const DeviceArray<float> out(8);
   check(run(evaluate, {1}, out.data()));
   EXPECT_EQ(out.read(), (std::vector<float>{-5, -5, 0x3p-24F, kInfinity, 0, 0, 1, 4}));
+}
+
+__global__ void invert(float* values) {
+  values[ptx::thread_index()] = ptx::reciprocal(values[ptx::thread_index()]);
+}
+
+TEST_P(Threads, ReciprocalFlushesSubnormalValues) {
+  const DeviceArray<float> values({1, -0.0F, kInfinity, 0x1p-127F, 0x1p127F, 3});
+  check(run(invert, {6}, values.data()));
+  std::vector<float> got = values.read();
+  EXPECT_NEAR(got.back(), 1.0 / 3, 0x1p-25);
+  got.pop_back();
+  EXPECT_EQ(got, (std::vector<float>{1, -kInfinity, 0, kInfinity, 0}));
+}
+
+__global__ void permute(uint32_t* selectors) {
+  uint32_t& mine = selectors[ptx::thread_index()];
+  mine = ptx::permute_bytes(0x33A2'1180, 0xF766'5544, mine);
+}
+
+TEST_P(Threads, PermuteBytesPicksBytesOrTheirSigns) {
+  const DeviceArray<uint32_t> selectors({0x3210, 0x4567, 0x5140, 0xFA98, 0xFFFF'0000});
+  check(run(permute, {5}, selectors.data()));
+  EXPECT_EQ(selectors.read(), (std::vector<uint32_t>{0x33A2'1180, 0x4455'66F7, 0x5511'4480,
+                                                     0xFFFF'00FF, 0x8080'8080}));
+}
+
+template <class T>
+__global__ void multiply(uint32_t* a, const uint32_t* b) {
+  const int i = ptx::thread_index();
+  a[i] = ptx::multiply_pairs<T>(a[i], b[i]);
+}
+
+template <class T>
+std::vector<uint32_t> products(const std::vector<uint32_t>& a, const std::vector<uint32_t>& b) {
+  const DeviceArray<uint32_t> out(a);
+  check(run(multiply<T>, {static_cast<unsigned>(a.size())}, out.data(),
+            DeviceArray<uint32_t>(b).data()));
+  return out.read();
+}
+
+// The halves are: a subnormal factor and a negative zero; two ties; overflow and a subnormal
+// result.
+TEST_P(Threads, MultiplyPairsRoundsToNearestEvenAndKeepsSubnormalValues) {
+  EXPECT_EQ(products<Bf16>({0x0010'8000, 0x3F81'3F83, 0x7F00'0080},
+                           {0x7B80'3F80, 0x3FC0'3FC0, 0x4000'3F00}),
+            (std::vector<uint32_t>{0x3B00'8000, 0x3FC2'3FC4, 0x7F80'0040}));
+  EXPECT_EQ(products<Fp16>({0x0080'8000, 0x3C01'3C03, 0x7800'0400},
+                           {0x5C00'3C00, 0x3E00'3E00, 0x4000'3800}),
+            (std::vector<uint32_t>{0x1800'8000, 0x3E02'3E04, 0x7C00'0200}));
 }
 
 }  // namespace

@@ -54,4 +54,8 @@ void wgmma_from_registers_by_rows(float* d, const uint32_t* a, uint64_t b, bool 
   cuda_model::wgmma({cuda_model::kFormatOf<T>, kN, 0, b, cuda_model::Major::k, accumulate}, d, a);
 }
 
+inline void wgmma_fp8(float* d, const uint32_t* a, uint64_t b, bool accumulate) {
+  cuda_model::wgmma({cuda_model::Format::e4m3, 128, 0, b, cuda_model::Major::k, accumulate}, d, a);
+}
+
 }  // namespace trunkline::ptx
