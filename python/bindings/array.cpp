@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace trunkline::python {
@@ -25,19 +26,23 @@ struct Format {
   }
 };
 
+constexpr Code kFloat8E4m3fn{10};  // of DLPack 1.1
+
 // In the order of DType.
-constexpr std::array<Format, 5> kFormats{{{DType::float32, Code::Float, "float32"},
+constexpr std::array<Format, 7> kFormats{{{DType::float32, Code::Float, "float32"},
                                           {DType::float16, Code::Float, "float16"},
                                           {DType::bfloat16, Code::Bfloat, "bfloat16"},
                                           {DType::int32, Code::Int, "int32"},
-                                          {DType::int64, Code::Int, "int64"}}};
+                                          {DType::int64, Code::Int, "int64"},
+                                          {DType::float8_e4m3, kFloat8E4m3fn, "float8_e4m3fn"},
+                                          {DType::boolean, Code::Bool, "bool"}}};
 
 const Format& format_of(DType dtype) { return kFormats[static_cast<size_t>(dtype)]; }
 
 [[noreturn]] void refuse_dtype(const char* name, const std::string& dtype) {
-  throw TypeError(
-      name + (" has dtype " + dtype) +
-      ". Convert values to bfloat16, float16 or float32, and indices to int32 or int64.");
+  throw TypeError(name + (" has dtype " + dtype) +
+                  ". Convert values to bfloat16, float16, float32 or float8_e4m3fn, and indices to "
+                  "int32 or int64.");
 }
 
 DType read_dtype(const char* name, nb::dlpack::dtype dtype) {
@@ -45,8 +50,9 @@ DType read_dtype(const char* name, nb::dlpack::dtype dtype) {
     if (format.dlpack() == dtype) return format.dtype;
   }
   constexpr std::array kKinds{"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
-  refuse_dtype(name, (dtype.code < kKinds.size() ? kKinds[dtype.code] : "float") +
-                         std::to_string(dtype.bits));
+  const std::string bits = std::to_string(dtype.bits);
+  refuse_dtype(name, dtype.code < kKinds.size() ? kKinds[dtype.code] + bits
+                                                : "float" + bits + " of an unsupported format");
 }
 
 Device read_device(const char* name, const nb::ndarray<nb::ro>& array) {
@@ -73,14 +79,22 @@ Device read_device(const char* name, const nb::ndarray<nb::ro>& array) {
       ", cannot be read in place. Pass a plain copy of a supported dtype, in native byte order.");
 }
 
-struct BFloat16Bits {
+struct Bits {
+  Bits(nb::object array, std::string_view dtype)
+      : array(std::move(array)), dtype(dtype_named(dtype)) {}
+
   nb::object array;
+  DType dtype;
 };
 
-nb::ndarray<nb::ro> import_array(const char* name, nb::handle source, Borrowed::Access access) {
-  if (nb::isinstance<BFloat16Bits>(source)) source = nb::inst_ptr<BFloat16Bits>(source)->array;
+const Bits* bits_in(nb::handle source) {
+  return nb::isinstance<Bits>(source) ? nb::inst_ptr<Bits>(source) : nullptr;
+}
+
+nb::ndarray<nb::ro> import_array(const char* name, nb::handle source, Access access) {
+  if (const Bits* bits = bits_in(source)) source = bits->array;
   nb::ndarray<nb::ro> array;
-  if (access == Borrowed::Access::write) {
+  if (access == Access::write) {
     nb::ndarray<> writable;
     if (nb::try_cast(source, writable, false)) array = nb::ndarray<nb::ro>(writable);
   } else {
@@ -135,25 +149,26 @@ class Allocation {
 
 }  // namespace
 
-Borrowed::Borrowed(const char* name, nb::handle source, Access access)
-    : array_(import_array(name, source, access)) {
-  const bool is_bfloat16 = nb::isinstance<BFloat16Bits>(source);
-  if (array_.ndim() > View::kMaxRank) {
-    throw std::invalid_argument(name + (" has " + std::to_string(array_.ndim())) +
+MutableView Loans::borrow(const char* name, nb::handle source, Access access) {
+  const nb::ndarray<nb::ro>& array = arrays_.at(count_++) = import_array(name, source, access);
+  if (array.ndim() > View::kMaxRank) {
+    throw std::invalid_argument(name + (" has " + std::to_string(array.ndim())) +
                                 " dimensions, but no argument has more than 4. Index the others, "
                                 "as in kv[:, 0] and kv[:, 1].");
   }
-  view_ = {.data = const_cast<void*>(array_.data()),
-           .dtype = is_bfloat16 && array_.itemsize() == 2 ? DType::bfloat16
-                                                          : read_dtype(name, array_.dtype()),
-           .device = read_device(name, array_),
-           .rank = static_cast<int>(array_.ndim())};
-  std::copy_n(array_.shape_ptr(), view_.rank, view_.shape.begin());
-  std::copy_n(array_.stride_ptr(), view_.rank, view_.strides.begin());
+  const Bits* bits = bits_in(source);
+  const bool is_bits = bits != nullptr && std::cmp_equal(array.itemsize(), size_of(bits->dtype));
+  MutableView view{.data = const_cast<void*>(array.data()),
+                   .dtype = is_bits ? bits->dtype : read_dtype(name, array.dtype()),
+                   .device = read_device(name, array),
+                   .rank = static_cast<int>(array.ndim())};
+  std::copy_n(array.shape_ptr(), view.rank, view.shape.begin());
+  std::copy_n(array.stride_ptr(), view.rank, view.strides.begin());
+  return view;
 }
 
 BorrowedBuffer::BorrowedBuffer(const char* name, nb::handle source)
-    : array_(import_array(name, source, Borrowed::Access::write)),
+    : array_(import_array(name, source, Access::write)),
       buffer_{const_cast<void*>(array_.data()), array_.nbytes(), read_device(name, array_)} {
   if (!is_contiguous(array_)) {
     throw std::invalid_argument(name + std::string(" has gaps or is transposed. Pass a contiguous "
@@ -169,7 +184,7 @@ DType dtype_named(std::string_view name) {
 }
 
 void bind_arrays(nb::module_& module) {
-  nb::class_<BFloat16Bits>(module, "BFloat16Bits").def(nb::init<nb::object>());
+  nb::class_<Bits>(module, "Bits").def(nb::init<nb::object, std::string_view>());
 
   nb::class_<Allocation>(module, "Allocation")
       .def(nb::init<const std::vector<size_t>&, std::string_view, std::optional<int>>(), "shape"_a,
@@ -181,8 +196,7 @@ void bind_arrays(nb::module_& module) {
   module.def(
       "inspect",
       [](const char* name, nb::handle array) {
-        const Borrowed borrowed(name, array);
-        const MutableView& view = borrowed.view();
+        const MutableView view = Loans().borrow(name, array);
         nb::list shape;
         for (int axis = 0; axis < view.rank; ++axis) shape.append(view.shape[axis]);
         const auto gpu = view.device.is_cpu() ? std::nullopt : std::optional(view.device.index);

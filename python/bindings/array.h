@@ -4,27 +4,35 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <array>
+#include <optional>
+
 #include "trunkline/trunkline.h"
 
 namespace trunkline::python {
 
 namespace nb = nanobind;
 
-/// Keeps an argument's memory alive, for as long as the view is used without the GIL.
+enum class Access : std::uint8_t { read, write };
+
+/// Keeps a call's arguments alive, for as long as their views are used without the GIL.
 ///
-/// `source` is anything with DLPack or the buffer protocol. NumPy can export bfloat16 through
-/// neither, so a uint16 view in a `BFloat16Bits` stands for that.
-class Borrowed {
+/// A `source` is anything with DLPack or the buffer protocol. Where a library can export bfloat16
+/// or FP8 through neither, a view as unsigned integers in a `Bits` stands for that.
+class Loans {
  public:
-  enum class Access : std::uint8_t { read, write };
+  MutableView borrow(const char* name, nb::handle source, Access access = Access::read);
 
-  Borrowed(const char* name, nb::handle source, Access access = Access::read);
-
-  const MutableView& view() const { return view_; }
+  /// Absent for None.
+  std::optional<MutableView> borrow_optional(const char* name, nb::handle source,
+                                             Access access = Access::read) {
+    if (source.is_none()) return std::nullopt;
+    return borrow(name, source, access);
+  }
 
  private:
-  nb::ndarray<nb::ro> array_;
-  MutableView view_;
+  std::array<nb::ndarray<nb::ro>, 32> arrays_;  // more than any call has
+  size_t count_ = 0;
 };
 
 /// Likewise for scratch memory: a writable, contiguous array of any dtype and rank.

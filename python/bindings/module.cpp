@@ -1,4 +1,4 @@
-// trunkline._core: the C++ API, argument for argument. trunkline/_attention.py is its public face.
+// trunkline._core: the C++ API, argument for argument. The package is its public face.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "array.h"
+#include "groups.h"
 #include "options.h"
 #include "records.h"
 #include "trunkline/trunkline.h"
@@ -16,7 +17,6 @@ namespace trunkline::python {
 namespace {
 
 using namespace nb::literals;
-using Access = Borrowed::Access;
 
 /// Python ends a daemon thread that asks for the GIL after shutdown by unwinding its stack. Through
 /// a destructor, as in nanobind's guard, that aborts the process; so the thread waits for the exit.
@@ -38,71 +38,6 @@ class WithoutGil {
   PyThreadState* state_ = PyEval_SaveThread();
 };
 
-// Arrays come in groups, as tuples, which mirror the structs of the C++ API.
-
-std::optional<Borrowed> borrow_optional(const char* name, nb::handle source, Access access) {
-  if (source.is_none()) return std::nullopt;
-  return Borrowed(name, source, access);
-}
-
-struct BorrowedInputs {
-  Borrowed q, k_cache, v_cache;
-  std::optional<Borrowed> q_rope, k_rope_cache;
-
-  explicit BorrowedInputs(const nb::tuple& arrays)
-      : q("q", arrays[0]),
-        k_cache("k_cache", arrays[1]),
-        v_cache("v_cache", arrays[2]),
-        q_rope(borrow_optional("q_rope", arrays[3], Access::read)),
-        k_rope_cache(borrow_optional("k_rope_cache", arrays[4], Access::read)) {
-    // The C++ API has no way to give just one, and so no check for it.
-    if (q_rope.has_value() != k_rope_cache.has_value()) {
-      throw std::invalid_argument(
-          q_rope ? "k_rope_cache is None, but q_rope is given. Pass both or neither."
-                 : "q_rope is None, but k_rope_cache is given. Pass both or neither.");
-    }
-  }
-
-  Inputs views() const {
-    Inputs inputs{q.view(), k_cache.view(), v_cache.view()};
-    if (q_rope && k_rope_cache) inputs.rope = {q_rope->view(), k_rope_cache->view()};
-    return inputs;
-  }
-};
-
-struct BorrowedBatch {
-  Borrowed block_table, seq_lens;
-  std::optional<Borrowed> cu_seqlens_q, page_indptr;
-
-  explicit BorrowedBatch(const nb::tuple& arrays)
-      : block_table("block_table", arrays[0]),
-        seq_lens("seq_lens", arrays[1]),
-        cu_seqlens_q(borrow_optional("cu_seqlens_q", arrays[2], Access::read)),
-        page_indptr(borrow_optional("page_indptr", arrays[3], Access::read)) {}
-
-  Batch views() const {
-    Batch batch{block_table.view(), seq_lens.view()};
-    if (cu_seqlens_q) batch.cu_seqlens_q = cu_seqlens_q->view();
-    if (page_indptr) batch.page_indptr = page_indptr->view();
-    return batch;
-  }
-};
-
-struct BorrowedOutputs {
-  Borrowed out;
-  std::optional<Borrowed> lse;
-
-  explicit BorrowedOutputs(const nb::tuple& arrays)
-      : out("out", arrays[0], Access::write),
-        lse(borrow_optional("lse", arrays[1], Access::write)) {}
-
-  Outputs views() const {
-    Outputs outputs{out.view()};
-    if (lse) outputs.lse = lse->view();
-    return outputs;
-  }
-};
-
 struct PlanAndWorkspace {
   std::optional<BorrowedBuffer> workspace;
   Plan plan;
@@ -122,69 +57,92 @@ void bind_plan(nb::module_& module) {
       .def("__init__",
            [](PlanAndWorkspace* self, const nb::tuple& inputs, const nb::tuple& batch,
               const nb::tuple& options, std::uintptr_t stream) {
-             const BorrowedInputs in(inputs);
-             const BorrowedBatch requests(batch);
+             Loans loans;
+             const Inputs in = read_inputs(inputs, loans);
+             const Batch requests = read_batch(batch, loans);
              BorrowedPlanOptions chosen(options);
              const WithoutGil released;
-             Plan plan(in.views(), requests.views(), chosen.options, as_stream(stream));
+             Plan plan(in, requests, chosen.options, as_stream(stream));
              new (self) PlanAndWorkspace{std::move(chosen.workspace), std::move(plan)};
            })
       .def("update",
            [](PlanAndWorkspace& self, const nb::tuple& batch, std::uintptr_t stream) {
-             const BorrowedBatch requests(batch);
+             Loans loans;
+             const Batch requests = read_batch(batch, loans);
              const WithoutGil released;
-             self.plan.update(requests.views(), as_stream(stream));
+             self.plan.update(requests, as_stream(stream));
            })
       .def("run",
            [](PlanAndWorkspace& self, const nb::tuple& inputs, const nb::tuple& outputs,
               const nb::tuple& run_options, std::uintptr_t stream) {
-             const BorrowedInputs in(inputs);
-             const BorrowedOutputs out(outputs);
-             const RunOptions options = read_run_options(run_options);
+             Loans loans;
+             const Inputs in = read_inputs(inputs, loans);
+             const Outputs out = read_outputs(outputs, loans);
+             const RunOptions options = read_run_options(run_options, loans);
              const WithoutGil released;
-             self.plan.run(in.views(), out.views(), options, as_stream(stream));
+             self.plan.run(in, out, options, as_stream(stream));
            })
       .def("check", &ask<&Plan::check>)
       .def("stats", &ask<&Plan::stats>)
       .def("describe", &ask<&Plan::describe>);
 }
 
-void bind_calls(nb::module_& module) {
+void bind_attention(nb::module_& module) {
   module.def("workspace_bytes",
              [](const nb::tuple& inputs, const nb::tuple& batch, const nb::tuple& options) {
-               return workspace_bytes(BorrowedInputs(inputs).views(), BorrowedBatch(batch).views(),
-                                      BorrowedPlanOptions(options).options);
+               Loans loans;
+               const Inputs in = read_inputs(inputs, loans);
+               const Batch requests = read_batch(batch, loans);
+               return workspace_bytes(in, requests, BorrowedPlanOptions(options).options);
              });
 
   module.def("paged_attention", [](const nb::tuple& inputs, const nb::tuple& batch,
                                    const nb::tuple& outputs, const nb::tuple& plan_options,
                                    const nb::tuple& run_options, std::uintptr_t stream) {
-    const BorrowedInputs in(inputs);
-    const BorrowedBatch requests(batch);
-    const BorrowedOutputs out(outputs);
+    Loans loans;
+    const Inputs in = read_inputs(inputs, loans);
+    const Batch requests = read_batch(batch, loans);
+    const Outputs out = read_outputs(outputs, loans);
     const BorrowedPlanOptions chosen(plan_options);
-    const RunOptions options = read_run_options(run_options);
+    const RunOptions options = read_run_options(run_options, loans);
     const WithoutGil released;
-    paged_attention(in.views(), requests.views(), out.views(), chosen.options, options,
-                    as_stream(stream));
+    paged_attention(in, requests, out, chosen.options, options, as_stream(stream));
   });
+}
 
+void bind_operations(nb::module_& module) {
   module.def("merge", [](const nb::tuple& parts, const nb::tuple& outputs, std::uintptr_t stream) {
-    const Borrowed outs("outs", parts[0]);
-    const Borrowed lses("lses", parts[1]);
-    const BorrowedOutputs out(outputs);
+    Loans loans;
+    const View outs = loans.borrow("outs", parts[0]);
+    const View lses = loans.borrow("lses", parts[1]);
+    const Outputs out = read_outputs(outputs, loans);
     const WithoutGil released;
-    merge(outs.view(), lses.view(), out.views(), as_stream(stream));
+    merge(outs, lses, out, as_stream(stream));
   });
 
-  module.def("append", [](const nb::tuple& arrays, std::uintptr_t stream) {
-    const Borrowed k("k", arrays[0]);
-    const Borrowed v("v", arrays[1]);
-    const Borrowed k_cache("k_cache", arrays[2], Access::write);
-    const Borrowed v_cache("v_cache", arrays[3], Access::write);
-    const Borrowed slots("slots", arrays[4]);
+  module.def("append", [](const nb::tuple& arrays, const nb::tuple& scales, const nb::tuple& rotary,
+                          std::uintptr_t stream) {
+    Loans loans;
+    const View k = loans.borrow("k", arrays[0]);
+    const View v = loans.borrow("v", arrays[1]);
+    const MutableView k_cache = loans.borrow("k_cache", arrays[2], Access::write);
+    const MutableView v_cache = loans.borrow("v_cache", arrays[3], Access::write);
+    const View slots = loans.borrow("slots", arrays[4]);
+    const AppendOptions options{.k_scale = read_scale("k_scale", scales[0], loans),
+                                .v_scale = read_scale("v_scale", scales[1], loans),
+                                .rotary = read_rotary(rotary, loans)};
     const WithoutGil released;
-    append(k.view(), v.view(), k_cache.view(), v_cache.view(), slots.view(), as_stream(stream));
+    append(k, v, k_cache, v_cache, slots, options, as_stream(stream));
+  });
+
+  module.def("rotate", [](const nb::tuple& arrays, const nb::tuple& values, std::uintptr_t stream) {
+    Loans loans;
+    const View x = loans.borrow("x", arrays[0]);
+    const MutableView out = loans.borrow("out", arrays[1], Access::write);
+    const std::optional<Rotary> rotary = read_rotary(values, loans);
+    if (!rotary) throw TypeError("rotary_cos is None. Pass the tables of cosines and sines.");
+    const WithoutGil released;
+    rotate(x, *rotary, out, as_stream(stream));
   });
 }
 
@@ -232,6 +190,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param): the 
   python::bind_arrays(module);
   python::bind_records(module);
   python::bind_plan(module);
-  python::bind_calls(module);
+  python::bind_attention(module);
+  python::bind_operations(module);
   python::bind_machine(module);
 }

@@ -26,10 +26,13 @@ std::optional<T> read_optional(const char* name, nb::handle value, const char* e
   return read<T>(name, value, expected);
 }
 
-bool read_flag(const char* name, nb::handle value) {
-  // None would be false, though some flags default to true.
-  if (value.is_none()) refuse<TypeError>(name, value, "True or False");
-  return static_cast<bool>(nb::bool_(value));
+std::optional<bool> read_choice(const char* name, nb::handle value) {
+  if (value.is_none()) return std::nullopt;
+  return read_flag(name, value);
+}
+
+std::int64_t read_tokens(const char* name, nb::handle value) {
+  return read<std::int64_t>(name, value, "a number of tokens, or 0 for none");
 }
 
 Window read_window(nb::handle value) {
@@ -50,6 +53,12 @@ std::optional<Capacity> read_capacity(nb::handle value) {
 
 }  // namespace
 
+bool read_flag(const char* name, nb::handle value) {
+  // None would be false, though some flags default to true.
+  if (value.is_none()) refuse<TypeError>(name, value, "True or False");
+  return static_cast<bool>(nb::bool_(value));
+}
+
 int read_integer(const char* name, nb::handle value) {
   return read<int>(name, value, "a small integer");
 }
@@ -58,20 +67,36 @@ std::string read_name(const char* name, nb::handle value, const char* expected) 
   return read_optional<std::string>(name, value, expected).value_or("");
 }
 
-RunOptions read_run_options(const nb::tuple& values) {
-  return {.scale =
-              read_optional<double>("scale", values[0], "a number, or None for 1 / sqrt(qk_dim)")};
+Scale read_scale(const char* name, nb::handle value, Loans& loans) {
+  if (value.is_none()) return 1.0;
+  if (nb::isinstance<nb::float_>(value)) return nb::cast<double>(value);
+  return View(loans.borrow(name, value));
+}
+
+RunOptions read_run_options(const nb::tuple& values, Loans& loans) {
+  return {
+      .scale = read_optional<double>("scale", values[0], "a number, or None for 1 / sqrt(qk_dim)"),
+      .softcap = read<double>("softcap", values[1], "a number, or 0 for no cap"),
+      .alibi_slopes = loans.borrow_optional("alibi_slopes", values[2]),
+      .sink_logits = loans.borrow_optional("sink_logits", values[3]),
+      .tree_mask = loans.borrow_optional("tree_mask", values[4]),
+      .q_scale = read_scale("q_scale", values[5], loans),
+      .k_scale = read_scale("k_scale", values[6], loans),
+      .v_scale = read_scale("v_scale", values[7], loans)};
 }
 
 BorrowedPlanOptions::BorrowedPlanOptions(const nb::tuple& values)
-    : options{.share = read_flag("share", values[0]),
-              .causal = read_flag("causal", values[1]),
-              .window = read_window(values[2]),
-              .num_splits = read_integer("num_splits", values[3]),
-              .batch_invariant = read_flag("batch_invariant", values[4]),
-              .sm_margin = read_integer("sm_margin", values[5]),
-              .capacity = read_capacity(values[6])} {
-  if (const nb::object array = values[7]; !array.is_none()) {
+    : options{.share = read_flag("share", values[4]),
+              .causal = read_flag("causal", values[0]),
+              .window = read_window(values[1]),
+              .num_splits = read_integer("num_splits", values[5]),
+              .batch_invariant = read_flag("batch_invariant", values[7]),
+              .sm_margin = read_integer("sm_margin", values[8]),
+              .capacity = read_capacity(values[9]),
+              .sink_tokens = read_tokens("sink_tokens", values[2]),
+              .attention_chunk = read_tokens("attention_chunk", values[3]),
+              .pack_gqa = read_choice("pack_gqa", values[6])} {
+  if (const nb::object array = values[10]; !array.is_none()) {
     options.workspace = workspace.emplace("workspace", array).buffer();
   }
 }

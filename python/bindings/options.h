@@ -12,16 +12,21 @@
 
 namespace trunkline::python {
 
+bool read_flag(const char* name, nb::handle value);
+
 int read_integer(const char* name, nb::handle value);
 
 /// None gives the empty string, which stands for the default.
 std::string read_name(const char* name, nb::handle value, const char* expected);
 
+/// None is 1.
+Scale read_scale(const char* name, nb::handle value, Loans& loans);
+
 /// `values` are in the order of the fields of `RunOptions`.
-RunOptions read_run_options(const nb::tuple& values);
+RunOptions read_run_options(const nb::tuple& values, Loans& loans);
 
 struct BorrowedPlanOptions {
-  /// `values` are in the order of the fields of `PlanOptions`.
+  /// `values` are the `choices` of trunkline/_arguments.py, then the capacity and the workspace.
   explicit BorrowedPlanOptions(const nb::tuple& values);
 
   PlanOptions options;

@@ -1,6 +1,6 @@
 """Exact attention over a paged KV cache that reads each shared page once."""
 
-from trunkline._attention import Plan, append, merge, paged_attention, plan, workspace_bytes
+from trunkline._attention import attention, paged_attention
 from trunkline._core import (
     GpuInfo,
     Info,
@@ -11,6 +11,8 @@ from trunkline._core import (
     set_isa,
     set_num_threads,
 )
+from trunkline._operations import append, merge, rotate
+from trunkline._plan import Plan, plan, workspace_bytes
 
 __all__ = [
     "GpuInfo",
@@ -19,10 +21,12 @@ __all__ = [
     "PlanStats",
     "__version__",
     "append",
+    "attention",
     "info",
     "merge",
     "paged_attention",
     "plan",
+    "rotate",
     "set_gpu_kernel",
     "set_isa",
     "set_num_threads",

@@ -1,65 +1,121 @@
 """Arguments in the groups that the extension takes, which mirror the structs of the C++ API.
 
-A run's arrays, optional ones included, form `inputs`. Its numbers need no conversion, so they go as
-a plain tuple in the order of `RunOptions`.
+The public calls gather their arguments in plain tuples, which cost least:
+
+    layer     q, k_cache, v_cache, q_rope, k_rope_cache
+    tables    as in `BATCH_NAMES`
+    choices   causal, window, sink_tokens, attention_chunk, share, num_splits, pack_gqa,
+              batch_invariant, sm_margin
+    scoring   scale, softcap, alibi_slopes, sink_logits, tree_mask, q_scale, k_scale, v_scale
+    new       k, v, k_rope, rotary; or None if no array of them is given
+    rotary    rotary_cos, rotary_sin, rotary_interleaved, positions
 """
 
-from typing import TypeAlias
+from numbers import Real
+from typing import Any, TypeAlias
 
-from trunkline._arrays import KINDS, Array, export, export_indices
+from trunkline._arrays import (
+    KINDS,
+    Array,
+    dtype_of,
+    export,
+    export_indices,
+    export_optional,
+    shape_of,
+)
 
-Group: TypeAlias = tuple[object, ...]
+Group: TypeAlias = tuple[Any, ...]
+
+Scale: TypeAlias = "float | Array | None"
+"""What stored values are multiplied by to give the true ones. None is 1."""
+
+BATCH_NAMES = (
+    "block_table",
+    "seq_lens",
+    "cu_seqlens_q",
+    "page_indptr",
+    "cu_seqlens_k",
+    "seqused_q",
+    "left_pad",
+    "batch_index",
+)
 
 
-def inputs(
-    q: Array, k_cache: Array, v_cache: Array, q_rope: Array | None, k_rope_cache: Array | None
-) -> Group:
-    # Here and in `outputs`, which run for every layer, `export` is spelled out to save its calls.
+def gather_new(k: Array, v: Array, k_rope: Array, rotary: Group) -> Group | None:
+    if k is v is k_rope is rotary[0] is rotary[1] is rotary[3] is None:
+        return None
+    return k, v, k_rope, rotary
+
+
+def inputs(layer: Group, appended: Group | None = None) -> Group:
+    q, k_cache, v_cache, q_rope, k_rope_cache = layer
+    # In the functions that run for every layer, `export` is spelled out to save its calls.
     return (
         KINDS[type(q)].export("q", q),
         KINDS[type(k_cache)].export("k_cache", k_cache),
         KINDS[type(v_cache)].export("v_cache", v_cache),
         None if q_rope is None else export("q_rope", q_rope),
         None if k_rope_cache is None else export("k_rope_cache", k_rope_cache),
+        appended,
     )
 
 
-def batch(
-    block_table: Array, seq_lens: Array, cu_seqlens_q: Array | None, page_indptr: Array | None
-) -> Group:
+def appended(layer: Group, new: Group, out: Array) -> Group:
+    k, v, k_rope, turning = new
     return (
-        export_indices("block_table", block_table),
-        export_indices("seq_lens", seq_lens),
-        None if cu_seqlens_q is None else export_indices("cu_seqlens_q", cu_seqlens_q),
-        None if page_indptr is None else export_indices("page_indptr", page_indptr),
+        export_optional("k", k),
+        export_optional("v", v),
+        export_optional("k_rope", k_rope),
+        rotary(*turning),
+        None if turning[0] is None else export("out", _room_for_rotated_q(layer, out)),
     )
 
 
-def plan_options(
-    share: bool,
-    causal: bool,
-    window: object,
-    num_splits: int,
-    batch_invariant: bool,
-    sm_margin: int,
-    capacity: object,
-    workspace: Array | None,
-) -> Group:
-    buffer = None if workspace is None else export("workspace", workspace)
-    return share, causal, window, num_splits, batch_invariant, sm_margin, capacity, buffer
+def _room_for_rotated_q(layer: Group, out: Array) -> Array:
+    """The output if it will do, since each row of q is read before that row is written."""
+    q, _, _, q_rope, _ = layer
+    name, turned = ("q", q) if q_rope is None else ("q_rope", q_rope)
+    shape, dtype = shape_of(name, turned), dtype_of(name, turned)
+    if q_rope is None and (shape_of("out", out), dtype_of("out", out)) == (shape, dtype):
+        return out
+    return KINDS[type(turned)].empty(name, turned, shape, dtype)
+
+
+def rotary(cos: Array, sin: Array, interleaved: bool, positions: Array) -> Group:
+    tables = export_optional("rotary_cos", cos), export_optional("rotary_sin", sin)
+    return *tables, interleaved, export_indices("positions", positions)
+
+
+def batch(tables: Group) -> Group:
+    return tuple(map(export_indices, BATCH_NAMES, tables))
+
+
+def plan_options(choices: Group, capacity: object, workspace: Array | None) -> Group:
+    return *choices, capacity, export_optional("workspace", workspace)
+
+
+def run_options(scoring: Group) -> Group:
+    scale, softcap, alibi_slopes, sink_logits, tree_mask, q_scale, k_scale, v_scale = scoring
+    if alibi_slopes is sink_logits is tree_mask is q_scale is k_scale is v_scale is None:
+        return scoring
+    return (
+        scale,
+        softcap,
+        export_optional("alibi_slopes", alibi_slopes),
+        export_optional("sink_logits", sink_logits),
+        export_optional("tree_mask", tree_mask),
+        export_scale("q_scale", q_scale),
+        export_scale("k_scale", k_scale),
+        export_scale("v_scale", v_scale),
+    )
+
+
+def export_scale(name: str, scale: Scale) -> object:
+    return float(scale) if isinstance(scale, Real) else export_optional(name, scale)
 
 
 def outputs(out: Array, lse: Array | None) -> Group:
     return KINDS[type(out)].export("out", out), None if lse is None else export("lse", lse)
-
-
-def parts(outs: Array, lses: Array) -> Group:
-    return export("outs", outs), export("lses", lses)
-
-
-def appended(k: Array, v: Array, k_cache: Array, v_cache: Array, slots: Array) -> Group:
-    values = export("k", k), export("v", v), export("k_cache", k_cache), export("v_cache", v_cache)
-    return *values, export_indices("slots", slots)
 
 
 def stream(like: Array) -> int:

@@ -5,6 +5,7 @@ PyTorch is never imported here. If a caller has a tensor, it is in `sys.modules`
 
 import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -16,7 +17,13 @@ from trunkline import _core
 Array: TypeAlias = Any
 """A PyTorch tensor, a NumPy array, or any other array with DLPack."""
 
-_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOAT8 = "float8_e4m3fn"
+
+# NumPy exports these through no protocol, so they go as unsigned integers.
+_AS_BITS = {
+    np.dtype(ml_dtypes.bfloat16): (np.uint16, "bfloat16"),
+    np.dtype(ml_dtypes.float8_e4m3fn): (np.uint8, FLOAT8),
+}
 
 
 class DeviceArray:
@@ -63,10 +70,12 @@ class Kind:
     def shape(self, name: str, array: Array) -> tuple[int, ...]:
         return _core.inspect(name, array)[0]
 
-    def empty(self, name: str, like: Array, shape: tuple[int, ...], float32: bool) -> Array:
-        """A result on the device of `like`, in its dtype or in float32."""
-        _, dtype, gpu = _core.inspect(name, like)
-        return DeviceArray(shape, "float32" if float32 else dtype, gpu)
+    def dtype(self, name: str, array: Array) -> str:
+        return _core.inspect(name, array)[1]
+
+    def empty(self, name: str, like: Array, shape: tuple[int, ...], dtype: str) -> Array:
+        """A result on the device of `like`."""
+        return DeviceArray(shape, dtype, _core.inspect(name, like)[2])
 
     def finish(self, like: Array, result: Array) -> Array:
         """Turns a result of `empty`, now written, into the caller's kind."""
@@ -89,11 +98,19 @@ def _default_stream() -> int:
     return 0
 
 
+@cache  # NumPy takes microseconds to print a dtype
+def _dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 class _NativeKind(Kind):
     """A library that allocates the results itself."""
 
     def shape(self, name: str, array: Array) -> tuple[int, ...]:
         return tuple(array.shape)
+
+    def dtype(self, name: str, array: Array) -> str:
+        return _dtype_name(array.dtype)
 
     def finish(self, like: Array, result: Array) -> Array:
         return result
@@ -101,10 +118,11 @@ class _NativeKind(Kind):
 
 class _NumPy(_NativeKind):
     def export(self, name: str, array: Array) -> object:
-        return _core.BFloat16Bits(array.view(np.uint16)) if array.dtype == _BFLOAT16 else array
+        bits = _AS_BITS.get(array.dtype)
+        return array if bits is None else _core.Bits(array.view(bits[0]), bits[1])
 
-    def empty(self, name: str, like: Array, shape: tuple[int, ...], float32: bool) -> Array:
-        return np.empty(shape, np.float32 if float32 else like.dtype)
+    def empty(self, name: str, like: Array, shape: tuple[int, ...], dtype: str) -> Array:
+        return np.empty(shape, dtype)
 
 
 def refuse_gradient(torch: Any, name: str) -> None:
@@ -130,6 +148,9 @@ class _Torch(_NativeKind):
         try:
             return self._to_dlpack(array)
         except (RuntimeError, BufferError) as error:
+            if array.dtype == self._torch.float8_e4m3fn and array.layout == self._torch.strided:
+                # Older versions have no DLPack code for it.
+                return _core.Bits(self.export(name, array.view(self._torch.uint8)), FLOAT8)
             raise TypeError(
                 f"{name} is a {array.layout} tensor on {array.device}, which cannot be read in "
                 f"place ({str(error).splitlines()[0]}). Pass a plain dense tensor on the CPU "
@@ -140,8 +161,8 @@ class _Torch(_NativeKind):
         # So that autograd notices if it had saved the old values.
         self._torch.autograd.graph.increment_version(array)
 
-    def empty(self, name: str, like: Array, shape: tuple[int, ...], float32: bool) -> Array:
-        return like.new_empty(shape, dtype=self._torch.float32 if float32 else None)
+    def empty(self, name: str, like: Array, shape: tuple[int, ...], dtype: str) -> Array:
+        return like.new_empty(shape, dtype=getattr(self._torch, dtype))
 
     def stream_getter(self, like: Array) -> Callable[[], int]:
         if not like.is_cuda:
@@ -180,12 +201,26 @@ def export(name: str, array: Array) -> object:
     return KINDS[type(array)].export(name, array)
 
 
+def export_optional(name: str, array: Array | None) -> object:
+    return None if array is None else KINDS[type(array)].export(name, array)
+
+
+def shape_of(name: str, array: Array) -> tuple[int, ...]:
+    return KINDS[type(array)].shape(name, array)
+
+
+def dtype_of(name: str, array: Array) -> str:
+    return KINDS[type(array)].dtype(name, array)
+
+
 def mark_written(array: Array) -> None:
     KINDS[type(array)].mark_written(array)
 
 
-def export_indices(name: str, indices: Array) -> object:
-    """Like `export`, but small arrays such as lengths may be lists."""
+def export_indices(name: str, indices: Array | None) -> object:
+    """Like `export_optional`, but small arrays such as lengths may be lists."""
+    if indices is None:
+        return None
     if isinstance(indices, list | tuple):
         try:
             indices = np.array(indices)

@@ -1,219 +1,32 @@
 """The calls as PyTorch operators, `torch.ops.trunkline.*`. Importing this module registers them.
 
-The public calls come here by themselves while PyTorch traces them. Eager calls never do, since the
-dispatcher takes longer than a small call.
-
-Every operator writes into tensors that it is given and returns nothing. The results are allocated
-by traced code, as eager code allocates them, so their shapes, strides and dtypes cannot differ.
+The public calls come here by themselves while PyTorch traces them, in place of the functions of
+`_eager` with the same names. Eager calls never do, since the dispatcher takes longer than a small
+call.
 """
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from trunkline import _arguments, _core, _handles
-from trunkline._arrays import Array, mark_written, refuse_gradient
-from trunkline._latent_views import hide_view, restore_view
+from trunkline import _operators
+from trunkline._arguments import Group
+from trunkline._arrays import Array, refuse_gradient
 from trunkline._pooled_inputs import pin_offsets
 
 __all__: list[str] = []
 
-if torch.__version__ < "2.6":
-    raise ImportError(
-        f"PyTorch is {torch.__version__}, whose compiler loses an operator's writes to views. "
-        "Install 2.6 or later, or call trunkline outside torch.compile."
-    )
-
-_Group = tuple[Any, ...]
-_Kernel = TypeVar("_Kernel", bound=Callable[..., None])
-
-_library = torch.library.Library("trunkline", "DEF")  # type: ignore[no-untyped-call]
+_LAYER_NAMES = "q", "k_cache", "v_cache", "q_rope", "k_rope_cache"
 
 
-def _tags(*names: str) -> tuple[torch.Tag, ...]:
-    """Those that this version of PyTorch has."""
-    return tuple(getattr(torch.Tag, name) for name in names if hasattr(torch.Tag, name))
-
-
-# Otherwise Inductor may choose a layout whose last dimension is not contiguous.
-_KEEP_STRIDES = _tags("needs_exact_strides", "needs_fixed_stride_order")[:1]
-# A replay runs no host code, so it would use the plan that was recorded, whichever one is passed.
-# Versions without the tag record no graph that has a CPU input, which a handle is.
-_NEVER_RECORD = _tags("cudagraph_unsafe")
-
-
-# The groups of `_arguments`, in a schema's words. An operator takes their members one by one.
-_INPUTS = "Tensor q", "Tensor k_cache", "Tensor v_cache", "Tensor? q_rope", "Tensor? k_rope_cache"
-_BATCH = "Tensor block_table", "Tensor seq_lens", "Tensor? cu_seqlens_q", "Tensor? page_indptr"
-_OUTPUTS = "Tensor(o!) out", "Tensor(l!)? lse"
-_RUN_OPTIONS = ("float? scale",)
-_PLAN_OPTIONS = (
-    "bool share",
-    "bool causal",
-    "SymInt[] window",
-    "SymInt num_splits",
-    "bool batch_invariant",
-    "SymInt sm_margin",
-)
-_NEW_TOKENS = "Tensor k", "Tensor v"
-_WRITTEN_CACHES = "Tensor(k!) k_cache", "Tensor(v!) v_cache"
-# Both of a plan's operators claim to write to its handle. That chains them, each to the one before,
-# so that the compiler can neither reorder, merge nor drop them.
-_HANDLE = "Tensor(h!) handle"
-
-_INPUT_NAMES = tuple(parameter.split()[-1] for parameter in _INPUTS)
-
-
-def _operator(
-    name: str, *parameters: str | tuple[str, ...], tags: tuple[torch.Tag, ...] = ()
-) -> Callable[[_Kernel], _Kernel]:
-    """The kernel gets one argument for each of `parameters`: a value, or a group's tuple."""
-    schema = ", ".join(each if isinstance(each, str) else ", ".join(each) for each in parameters)
-
-    def register(kernel: _Kernel) -> _Kernel:
-        def regroup(*arguments: object) -> None:
-            rest = iter(arguments)
-            kernel(
-                *[
-                    next(rest) if isinstance(each, str) else tuple(islice(rest, len(each)))
-                    for each in parameters
-                ]
-            )
-
-        all_tags = (torch.Tag.pt2_compliant_tag, *_KEEP_STRIDES, *tags)
-        torch.library.define(f"trunkline::{name}", f"({schema}) -> ()", lib=_library, tags=all_tags)
-        torch.library.impl(f"trunkline::{name}", ("cpu", "cuda"), regroup, lib=_library)
-        torch.library.register_fake(f"trunkline::{name}", lambda *_: None, lib=_library)
-        return kernel
-
-    return register
-
-
-torch.library.define("trunkline::_hide_view", "(Tensor k, Tensor(v) v) -> Tensor(v)", lib=_library)
-torch.library.impl("trunkline::_hide_view", "CompositeImplicitAutograd", hide_view, lib=_library)
-
-
-def _inputs(q: Tensor, k_cache: Tensor, v_cache: Tensor, *others: Tensor | None) -> _Group:
-    return _arguments.inputs(q, k_cache, restore_view(k_cache, v_cache), *others)
-
-
-def _mark_written(tensors: _Group) -> None:
-    for tensor in tensors:
-        if tensor is not None:
-            mark_written(tensor)
-
-
-@_operator(
-    "paged_attention",
-    _INPUTS,
-    _BATCH,
-    _OUTPUTS,
-    _RUN_OPTIONS,
-    _PLAN_OPTIONS,
-    "Tensor(w!)? workspace",
-)
-def _paged_attention_kernel(
-    layer: _Group,
-    batch: _Group,
-    results: _Group,
-    run_options: _Group,
-    plan_options: _Group,
-    workspace: Tensor | None,
-) -> None:
-    options: _Group = *plan_options, None, workspace
-    _core.paged_attention(
-        _inputs(*layer),
-        _arguments.batch(*batch),
-        _arguments.outputs(*results),
-        _arguments.plan_options(*options),
-        run_options,
-        _arguments.stream(layer[0]),
-    )
-    _mark_written(results)
-
-
-@_operator("run", _HANDLE, _INPUTS, _OUTPUTS, _RUN_OPTIONS, tags=_NEVER_RECORD)
-def _run_kernel(handle: Tensor, layer: _Group, results: _Group, options: _Group) -> None:
-    entry = _handles.find(handle)
-    entry.plan.run(_inputs(*layer), _arguments.outputs(*results), options, entry.stream())
-    _mark_written(results)
-
-
-@_operator("update", _HANDLE, _BATCH, tags=_NEVER_RECORD)
-def _update_kernel(handle: Tensor, batch: _Group) -> None:
-    entry = _handles.find(handle)
-    entry.plan.update(_arguments.batch(*batch), entry.stream())
-
-
-@_operator("merge", "Tensor outs", "Tensor lses", _OUTPUTS)
-def _merge_kernel(outs: Tensor, lses: Tensor, results: _Group) -> None:
-    _core.merge(_arguments.parts(outs, lses), _arguments.outputs(*results), _arguments.stream(outs))
-    _mark_written(results)
-
-
-def _append(new: _Group, caches: _Group, slots: Tensor) -> None:
-    arrays = new[0], restore_view(*new), caches[0], restore_view(*caches), slots
-    _core.append(_arguments.appended(*arrays), _arguments.stream(caches[0]))
-
-
-@_operator("append", _NEW_TOKENS, _WRITTEN_CACHES, "Tensor slots")
-def _append_kernel(new: _Group, caches: _Group, slots: Tensor) -> None:
-    _append(new, caches, slots)
-    _mark_written(caches)
-
-
-@_operator("_fence", _WRITTEN_CACHES, "Tensor? after")
-def _fence_kernel(caches: _Group, after: Tensor | None) -> None:
-    pass
-
-
-@_operator(
-    "_append_unseen",
-    _NEW_TOKENS,
-    ("Tensor k_cache", "Tensor v_cache"),
-    "Tensor slots",
-    "Tensor(d!) done",
-)
-def _append_unseen_kernel(new: _Group, caches: _Group, slots: Tensor, done: Tensor) -> None:
-    _append(new, caches, slots)
-
-
-def _append_between_fences(
-    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor
-) -> None:
-    """What the compiler turns `append` into, since caches are often views.
-
-    PyTorch rebuilds a view that an operator writes to from its storage offset, and gets that wrong
-    if the offset is symbolic or differs from the traced call's. Views that are only read are right.
-    So the write claims only to read, between two fences that claim to write. The first gives it
-    memory that no earlier reader still needs, and later readers wait for the second.
-    """
-    v, v_cache = hide_view(k, v), hide_view(k_cache, v_cache)
-    # Not the views, which aot_eager would rebuild in a copy of their base that lacks its offset.
-    bases = [cache if cache._base is None else cache._base for cache in (k_cache, v_cache)]
-    done = k_cache.new_empty(1)
-    torch.ops.trunkline._fence(*bases, None)
-    torch.ops.trunkline._append_unseen(k, v, k_cache, v_cache, slots, done)
-    torch.ops.trunkline._fence(*bases, done)
-
-
-torch.library.impl(
-    "trunkline::append", "CompositeImplicitAutograd", _append_between_fences, lib=_library
-)
-
-
-# What PyTorch traces in place of each public call.
-
-
-def _refuse_gradients(**tensors: Tensor | None) -> None:
+def _refuse_gradients(names: Sequence[str], values: Sequence[object]) -> None:
     """A compiled graph runs with grad mode off, where the kernel's own check would pass."""
-    for name, tensor in tensors.items():
-        if tensor is not None and tensor.requires_grad:
+    for index, name in enumerate(names):
+        value = values[index]
+        if isinstance(value, Tensor) and value.requires_grad:
             refuse_gradient(torch, name)
 
 
@@ -224,86 +37,153 @@ def _indices(indices: Array | None) -> Tensor | None:
     return tensor if tensor.numel() else tensor.long()
 
 
-def _stand_in(tensor: Tensor) -> Tensor:
+def _tables(tables: Group) -> Group:
+    return tuple(_indices(array) for array in tables)
+
+
+def _scales(scales: Group) -> Group:
+    """Their arrays, and then their numbers."""
+    arrays = [None if isinstance(scale, (int, float)) else scale for scale in scales]
+    return *arrays, *[scale if isinstance(scale, (int, float)) else 1.0 for scale in scales]
+
+
+def _scoring(scoring: Group) -> Group:
+    names = "alibi_slopes", "sink_logits", "tree_mask", "q_scale", "k_scale", "v_scale"
+    _refuse_gradients(names, scoring[2:])
+    return *scoring[:-3], *_scales(scoring[-3:])
+
+
+def _rotary(rotary: Group) -> Group:
+    _refuse_gradients(("rotary_cos", "rotary_sin"), rotary)
+    return *rotary[:3], _indices(rotary[3])
+
+
+def _stand_in(tensor: Tensor | None) -> Tensor | None:
     """For an operator to write to in place of a caller's tensor, which may be a view."""
-    return tensor.new_empty(tensor.shape)
+    return None if tensor is None else tensor.new_empty(tensor.shape)
+
+
+def _finish(written: Any, given: Tensor | None) -> Any:
+    return written if given is None else given.copy_(written)
 
 
 def _with_outputs(
-    call: Callable[[Tensor, Tensor | None], None],
-    like: Tensor,
-    shape: Sequence[int],
-    out: Tensor | None,
-    return_lse: bool,
+    call: Callable[[Group], None], like: Tensor, shape: Sequence[int], results: Group
 ) -> Any:
-    result = like.new_empty(shape) if out is None else _stand_in(out)
-    lse = like.new_empty(shape[:2], dtype=torch.float32) if return_lse else None
-    call(result, lse)
-    if out is not None:
-        result = out.copy_(result)
-    return (result, lse) if return_lse else result
+    given_out, given_lse, return_lse = results
+    _refuse_gradients(("out", "lse"), results)
+    out, lse = _stand_in(given_out), _stand_in(given_lse)
+    if out is None:
+        is_float8 = like.dtype == torch.float8_e4m3fn
+        out = like.new_empty(shape, dtype=torch.bfloat16 if is_float8 else like.dtype)
+    if lse is None and return_lse:
+        lse = like.new_empty(shape[:-1], dtype=torch.float32)
+    call((out, lse))
+    out = _finish(out, given_out)
+    return out if lse is None else (out, _finish(lse, given_lse))
+
+
+def _hide_view(k: Tensor | None, v: Tensor | None) -> Any:
+    return v if k is None or v is None else torch.ops.trunkline._hide_view(k, v)
 
 
 def _attend(
-    call: Callable[[_Group, Tensor, Tensor | None], None],
-    layer: _Group,
-    out: Tensor | None,
-    return_lse: bool,
+    call: Callable[[Group, Group, Group | None], None],
+    layer: Group,
+    new: Group | None,
+    results: Group,
 ) -> Any:
-    q, k_cache, v_cache, *others = layer
-    _refuse_gradients(**{name: layer[i] for i, name in enumerate(_INPUT_NAMES)}, out=out)
-    inputs = q, k_cache, torch.ops.trunkline._hide_view(k_cache, v_cache), *others
-    return _with_outputs(
-        partial(call, inputs), q, q.shape[:2] + v_cache.shape[-1:], out, return_lse
-    )
+    """`call` takes the layer, the outputs, and the new tokens or None."""
+    _refuse_gradients(_LAYER_NAMES, layer)
+    q, k_cache, v_cache, q_rope, k_rope_cache = layer
+    hidden = q, k_cache, _hide_view(k_cache, v_cache), q_rope, k_rope_cache
+
+    def fill(outputs: Group) -> None:
+        if new is None:
+            call(hidden, outputs, None)
+            return
+        _refuse_gradients(("k", "v", "k_rope"), new)
+        k, v, k_rope, rotary = new
+        pin_offsets(k_cache)
+        pin_offsets(v_cache if k_rope_cache is None else k_rope_cache)
+        # With a rotary part apart, v_cache is k_cache.
+        caches = k_cache, hidden[2] if k_rope_cache is None else k_rope_cache
+        _operators.fence(caches, None)
+        call(hidden, outputs, (k, _hide_view(k, v), k_rope, *_rotary(rotary)))
+        _operators.fence(caches, outputs[0])
+
+    return _with_outputs(fill, q, q.shape[:-1] + v_cache.shape[-1:], results)
 
 
 def paged_attention(
-    layer: _Group,
-    batch: Sequence[Array | None],
-    plan_options: _Group,
+    layer: Group,
+    new: Group | None,
+    tables: Group,
+    choices: Group,
     workspace: Tensor | None,
-    run_options: _Group,
-    out: Tensor | None,
-    return_lse: bool,
+    scoring: Group,
+    results: Group,
 ) -> Any:
-    tables = [_indices(array) for array in batch]
-    scratch = None if workspace is None else _stand_in(workspace)
+    def call(layer: Group, outputs: Group, new: Group | None) -> None:
+        groups = layer, _tables(tables), outputs, _scoring(scoring), choices, _stand_in(workspace)
+        if new is None:
+            _operators.paged_attention(*groups)
+        else:
+            _operators.paged_attention_unseen(*groups, new)
 
-    def call(inputs: _Group, result: Tensor, lse: Array) -> None:
-        torch.ops.trunkline.paged_attention(
-            *inputs, *tables, result, lse, *run_options, *plan_options, scratch
-        )
-
-    return _attend(call, layer, out, return_lse)
+    return _attend(call, layer, new, results)
 
 
-def run(
-    handle: Tensor, layer: _Group, options: _Group, out: Tensor | None, return_lse: bool
+def attention(
+    layer: Group,
+    tables: Group,
+    choices: Group,
+    workspace: Tensor | None,
+    scoring: Group,
+    results: Group,
 ) -> Any:
-    def call(inputs: _Group, result: Tensor, lse: Array) -> None:
-        torch.ops.trunkline.run(handle, *inputs, result, lse, *options)
+    def call(layer: Group, outputs: Group, new: Group | None) -> None:
+        groups = layer, _tables(tables), outputs, _scoring(scoring), choices, _stand_in(workspace)
+        _operators.attention(*groups)
 
-    return _attend(call, layer, out, return_lse)
-
-
-def update(handle: Tensor, batch: Sequence[Array | None]) -> None:
-    torch.ops.trunkline.update(handle, *[_indices(array) for array in batch])
+    _refuse_gradients(("q", "k", "v", "q_rope", "k_rope"), layer)
+    return _attend(call, layer, None, results)
 
 
-def merge(outs: Tensor, lses: Tensor, out: Tensor | None) -> Any:
-    def call(result: Tensor, lse: Array) -> None:
-        torch.ops.trunkline.merge(outs, lses, result, lse)
+def run(handle: Tensor, layer: Group, new: Group | None, scoring: Group, results: Group) -> Any:
+    def call(layer: Group, outputs: Group, new: Group | None) -> None:
+        if new is None:
+            _operators.run(handle, layer, outputs, _scoring(scoring))
+        else:
+            _operators.run_unseen(handle, layer, outputs, _scoring(scoring), new)
 
-    _refuse_gradients(outs=outs, lses=lses, out=out)
-    return _with_outputs(call, outs, outs.shape[1:], out, return_lse=True)
+    return _attend(call, layer, new, results)
 
 
-def append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Array) -> None:
-    _refuse_gradients(k=k, v=v, k_cache=k_cache, v_cache=v_cache)
-    pin_offsets(k_cache)
-    pin_offsets(v_cache)
-    torch.ops.trunkline.append(k, v, k_cache, v_cache, _indices(slots))
+def update(handle: Tensor, tables: Group) -> None:
+    _operators.update(handle, _tables(tables))
+
+
+def merge(outs: Tensor, lses: Tensor, results: Group) -> Any:
+    def fill(outputs: Group) -> None:
+        _operators.merge(outs, lses, outputs)
+
+    _refuse_gradients(("outs", "lses"), (outs, lses))
+    return _with_outputs(fill, outs, outs.shape[1:], results)
+
+
+def append(new: Group, caches: Group, slots: Array, scales: Group, rotary: Group) -> None:
+    _refuse_gradients(("k", "v", "k_cache", "v_cache", "k_scale", "v_scale"), new + caches + scales)
+    pin_offsets(caches[0])
+    pin_offsets(caches[1])
+    _operators.append(new, caches, _indices(slots), _scales(scales), _rotary(rotary))
+
+
+def rotate(x: Tensor, rotary: Group, out: Tensor | None) -> Any:
+    _refuse_gradients(("x", "out"), (x, out))
+    result = _stand_in(x if out is None else out)
+    _operators.rotate(x, result, _rotary(rotary))
+    return _finish(result, out)
 
 
 _WHY_OUTSIDE = {

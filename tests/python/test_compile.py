@@ -362,7 +362,7 @@ def test_operators_pass_opcheck(device, name):
     q, handle = batch.q, tl.plan(*batch)._handle
     layer, tables = (*batch.layer, None, None), (*batch.tables, None, None)
     results = torch.zeros_like(q), torch.zeros(3, 8, device=device)
-    options = True, True, [-1, -1], 0, False, 0, None
+    options = True, [-1, -1], True, 0, False, 0, None
     arguments = {
         "paged_attention": (*layer, *tables, *results, None, *options),
         "run": (handle, *layer, *results, 0.2),

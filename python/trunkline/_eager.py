@@ -1,0 +1,157 @@
+"""The calls on the groups of `_arguments`. They convert and allocate; the C++ API checks.
+
+`results` is (out, lse, return_lse), as the caller gave them.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from trunkline import _arguments, _core
+from trunkline._arguments import Group, export_scale
+from trunkline._arrays import (
+    FLOAT8,
+    KINDS,
+    Array,
+    export,
+    export_indices,
+    mark_written,
+    shape_of,
+)
+
+
+def _with_outputs(
+    call: Callable[[Array, Array | None], None],
+    name: str,
+    like: Array,
+    shape: tuple[int, ...],
+    results: Group,
+) -> Array:
+    """Allocates the results that the caller did not bring, as `like`, and has `call` fill them."""
+    given_out, given_lse, return_lse = results
+    out, lse, kind = given_out, given_lse, KINDS[type(like)]
+    if out is None:
+        dtype = kind.dtype(name, like)
+        out = kind.empty(name, like, shape, "bfloat16" if dtype == FLOAT8 else dtype)
+    if lse is None and return_lse:
+        lse = kind.empty(name, like, shape[:-1], "float32")
+    call(out, lse)
+    out = _finish(like, out, given_out)
+    return out if lse is None else (out, _finish(like, lse, given_lse))
+
+
+def _finish(like: Array, written: Array, given: Array | None) -> Array:
+    if given is None:
+        return KINDS[type(like)].finish(like, written)
+    mark_written(given)
+    return given
+
+
+def _attend(
+    call: Callable[[Group, Group, Group], None],
+    layer: Group,
+    new: Group | None,
+    scoring: Group,
+    results: Group,
+) -> Array:
+    q, k_cache, v_cache, _, k_rope_cache = layer
+    inputs = _arguments.inputs(layer)  # first, so that nothing is allocated like a bad q
+
+    def fill(out: Array, lse: Array | None) -> None:
+        outputs, options = _arguments.outputs(out, lse), _arguments.run_options(scoring)
+        if new is None:
+            call(inputs, outputs, options)
+            return
+        call((*inputs[:-1], _arguments.appended(layer, new, out)), outputs, options)
+        for cache in (k_cache, v_cache, k_rope_cache):
+            mark_written(cache)
+
+    shape = shape_of("q", q)[:-1] + shape_of("v_cache", v_cache)[-1:]
+    return _with_outputs(fill, "q", q, shape, results)
+
+
+def paged_attention(
+    layer: Group,
+    new: Group | None,
+    tables: Group,
+    choices: Group,
+    workspace: Array | None,
+    scoring: Group,
+    results: Group,
+) -> Array:
+    def call(inputs: Group, outputs: Group, run_options: Group) -> None:
+        batch, options = _arguments.batch(tables), _arguments.plan_options(choices, None, workspace)
+        stream = _arguments.stream(layer[0])
+        _core.paged_attention(inputs, batch, outputs, options, run_options, stream)
+
+    return _attend(call, layer, new, scoring, results)
+
+
+_DENSE_WORDS = {
+    "k_cache": "k",
+    "v_cache": "v",
+    "k_rope_cache": "k_rope",
+    "seq_lens": "seqused_k",
+    "pages, page_size": "batch, seq",
+}
+
+
+@contextmanager
+def dense_names() -> Iterator[None]:
+    """Gives the errors of `paged_attention` the names of the arguments of `attention`."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        words = "|".join(_DENSE_WORDS)
+        error.args = (re.sub(words, lambda word: _DENSE_WORDS[word[0]], str(error)),)
+        raise
+
+
+def attention(
+    layer: Group,
+    tables: Group,
+    choices: Group,
+    workspace: Array | None,
+    scoring: Group,
+    results: Group,
+) -> Array:
+    with dense_names():
+        return paged_attention(layer, None, tables, choices, workspace, scoring, results)
+
+
+def run(
+    plan: _core.Plan, stream: int, layer: Group, new: Group | None, scoring: Group, results: Group
+) -> Array:
+    def call(inputs: Group, outputs: Group, options: Group) -> None:
+        plan.run(inputs, outputs, options, stream)
+
+    return _attend(call, layer, new, scoring, results)
+
+
+def merge(outs: Array, lses: Array, results: Group) -> Array:
+    parts = export("outs", outs), export("lses", lses)
+
+    def fill(out: Array, lse: Array | None) -> None:
+        _core.merge(parts, _arguments.outputs(out, lse), _arguments.stream(outs))
+
+    return _with_outputs(fill, "outs", outs, shape_of("outs", outs)[1:], results)
+
+
+def append(new: Group, caches: Group, slots: Array, scales: Group, rotary: Group) -> None:
+    arrays = map(export, ("k", "v", "k_cache", "v_cache"), (*new, *caches))
+    _core.append(
+        (*arrays, export_indices("slots", slots)),
+        (export_scale("k_scale", scales[0]), export_scale("v_scale", scales[1])),
+        _arguments.rotary(*rotary),
+        _arguments.stream(caches[0]),
+    )
+    for cache in caches:
+        mark_written(cache)
+
+
+def rotate(x: Array, rotary: Group, out: Array | None) -> Array:
+    kind = KINDS[type(x)]
+    source = kind.export("x", x)
+    result = kind.empty("x", x, kind.shape("x", x), kind.dtype("x", x)) if out is None else out
+    _core.rotate((source, export("out", result)), _arguments.rotary(*rotary), _arguments.stream(x))
+    return _finish(x, result, out)

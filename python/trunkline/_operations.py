@@ -1,0 +1,77 @@
+"""The calls that need no plan."""
+
+from trunkline._arguments import Scale
+from trunkline._arrays import Array
+from trunkline._tracing import calls_for
+
+
+def merge(outs: Array, lses: Array, *, out: Array | None = None) -> tuple[Array, Array]:
+    """Combines attention over disjoint sets of keys into attention over their union.
+
+    Args:
+        outs: [parts, tokens, heads, dim].
+        lses: float32 [parts, tokens, heads], in natural log. A part with an infinite LSE is
+            empty, and its output is ignored.
+        out: Where to write the result, in any floating dtype. None: a new array like `outs`.
+
+    Returns:
+        (out [tokens, heads, dim], lse [tokens, heads]).
+    """
+    result, lse = calls_for(outs).merge(outs, lses, (out, None, True))
+    return result, lse
+
+
+def append(
+    k: Array,
+    v: Array,
+    k_cache: Array,
+    v_cache: Array,
+    slots: Array,
+    *,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    rotary_cos: Array | None = None,
+    rotary_sin: Array | None = None,
+    rotary_interleaved: bool = False,
+    positions: Array | None = None,
+) -> None:
+    """Writes new tokens into the caches, converting them to the caches' dtype.
+
+    Args:
+        k: [tokens, kv_heads, qk_dim].
+        v: [tokens, kv_heads, v_dim]. Where `v_cache` is the view `k_cache[..., :v_dim]`, this must
+            be the view `k[..., :v_dim]`.
+        k_cache: [pages, page_size, kv_heads, qk_dim].
+        v_cache: [pages, page_size, kv_heads, v_dim].
+        slots: [tokens], on the caches' device: page * page_size + offset, or negative to skip
+            the token. A slot past the end is an error on the CPU, and is skipped on a GPU.
+        k_scale, v_scale: The values are divided by these: a number, or a float32 array that
+            broadcasts to [1, kv_heads]. FP8 then saturates at 448. A latent has only `k_scale`.
+        rotary_cos, rotary_sin, rotary_interleaved, positions: As in `rotate`. They turn k before
+            it is stored; of a latent, the columns beyond V.
+    """
+    rotary = rotary_cos, rotary_sin, rotary_interleaved, positions
+    calls_for(k_cache).append((k, v), (k_cache, v_cache), slots, (k_scale, v_scale), rotary)
+
+
+def rotate(
+    x: Array,
+    rotary_cos: Array,
+    rotary_sin: Array,
+    positions: Array,
+    *,
+    rotary_interleaved: bool = False,
+    out: Array | None = None,
+) -> Array:
+    """A rotary embedding: each pair (a, b) of columns becomes (a cos - b sin, b cos + a sin).
+
+    Args:
+        x: [tokens, heads, dim]. Columns from rotary_dim on are copied as they are.
+        rotary_cos, rotary_sin: [max_positions, rotary_dim / 2], in any floating dtype of 16 or
+            32 bits.
+        positions: [tokens], rows of the tables, on x's device. One outside them is an error on
+            the CPU, and gives NaN on a GPU.
+        rotary_interleaved: Pairs are (2i, 2i + 1), and not (i, i + rotary_dim / 2).
+        out: Where to write the result. It may be x itself. None: a new array like x.
+    """
+    return calls_for(x).rotate(x, (rotary_cos, rotary_sin, rotary_interleaved, positions), out)
