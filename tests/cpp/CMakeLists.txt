@@ -3,8 +3,10 @@ add_library(test_objects INTERFACE)
 target_include_directories(test_objects INTERFACE . ${PROJECT_SOURCE_DIR}/include)
 target_compile_features(test_objects INTERFACE cxx_std_20)
 
-add_library(test_support OBJECT support/allocations.cpp support/array.cpp support/engine.cpp
-                                support/reference.cpp support/requests.cpp support/scenario.cpp)
+add_library(test_support OBJECT
+  support/allocations.cpp support/array.cpp support/contents.cpp support/engine.cpp support/mask.cpp
+  support/reference.cpp support/requests.cpp support/rotary.cpp support/scenario.cpp
+  support/tables.cpp)
 target_link_libraries(test_support PUBLIC test_objects)
 # Fused multiply-adds would make the plain computation, and so the tolerance, differ by machine.
 target_compile_options(test_support PRIVATE -O2 -ffp-contract=off)
@@ -12,8 +14,8 @@ target_compile_options(test_support PRIVATE -O2 -ffp-contract=off)
 # The time goes into the library and the reference, so these need no optimisation.
 add_library(test_suites OBJECT
   append_test.cpp attention_test.cpp bad_values_test.cpp capacity_test.cpp cases.cpp errors_test.cpp
-  fixture.cpp graph_test.cpp invariance_test.cpp latent_cases.cpp merge_test.cpp offsets_test.cpp
-  plan_test.cpp planner_test.cpp random_case.cpp stream_test.cpp)
+  feature_cases.cpp fixture.cpp graph_test.cpp invariance_test.cpp latent_cases.cpp merge_test.cpp
+  offsets_test.cpp plan_test.cpp planner_test.cpp random_case.cpp stream_test.cpp)
 target_link_libraries(test_suites PUBLIC test_objects GTest::gtest_main)
 target_compile_options(test_suites PUBLIC -O0)
 

@@ -27,42 +27,49 @@ using Attention = testing::TestWithParam<Case>;
 
 TEST_P(Attention, MatchesReference) {
   Case spec = GetParam();
-  const std::vector precisions = spec.precision
-                                     ? std::vector{*spec.precision}
-                                     : std::vector(kPrecisions.begin(), kPrecisions.end());
+  std::vector precisions(kPrecisions.begin(), kPrecisions.end());
+  if (spec.fp8) precisions.assign(kFp8Precisions.begin(), kFp8Precisions.end());
+  if (spec.precision) precisions = {*spec.precision};
   bool ran = false;
   std::size_t turn = spec.name.size();
   for (const Precision precision : precisions) {
+    spec.precision = precision;
     std::vector<Backend> able;
     std::size_t place = turn++;
     for (const Backend& backend : backends()) {
       // The model is slow, so its back ends take bf16 and fp16 in turns. Each kernel gets both.
       const bool sits_out = precisions.size() > 1 && place++ % 2 == 0;
       if (backend.modelled && (spec.large || sits_out)) continue;
-      if (backend.supports(precision)) able.push_back(backend);
+      if (backend.supports(spec)) able.push_back(backend);
     }
     if (able.empty()) continue;
 
-    spec.precision = precision;
     const Scenario scenario(spec);
     const Reference reference(scenario);
-    for (const Backend& backend : able) check(scenario, reference, backend);
+    std::optional<Reference> coarse;
+    for (const Backend& backend : able) {
+      const bool is_coarse = uses_fp8_tensor_cores(spec, backend.kernel);
+      if (is_coarse && !coarse) coarse.emplace(scenario, backend.kernel);
+      check(scenario, is_coarse ? *coarse : reference, backend);
+    }
     ran = true;
   }
   if (!ran) GTEST_SKIP() << "too large for these back ends, or in a precision that they lack";
 }
 
 /// TRUNKLINE_TEST_SEEDS lengthens the search.
-std::vector<Case> random_cases() {
+std::vector<Case> random_cases(Case (*draw)(unsigned seed)) {
   const char* setting = std::getenv("TRUNKLINE_TEST_SEEDS");
   std::vector<Case> cases(setting == nullptr ? 100 : std::stoi(setting));
-  for (unsigned seed = 0; seed < cases.size(); ++seed) cases[seed] = random_case(seed);
+  for (unsigned seed = 0; seed < cases.size(); ++seed) cases[seed] = draw(seed);
   return cases;
 }
 
 INSTANTIATE_TEST_SUITE_P(Named, Attention, testing::ValuesIn(named_cases()),
                          testing::PrintToStringParamName());
-INSTANTIATE_TEST_SUITE_P(Random, Attention, testing::ValuesIn(random_cases()),
+INSTANTIATE_TEST_SUITE_P(Random, Attention, testing::ValuesIn(random_cases(random_case)),
+                         testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Mixed, Attention, testing::ValuesIn(random_cases(random_mix)),
                          testing::PrintToStringParamName());
 
 }  // namespace

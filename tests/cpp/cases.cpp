@@ -1,6 +1,8 @@
 #include "cases.h"
 
+#include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <limits>
 #include <numeric>
 #include <string>
@@ -9,27 +11,7 @@
 namespace trunkline::test {
 namespace {
 
-using Cases = std::vector<Case>;
 using std::to_string;
-
-constexpr double kEmpty = -std::numeric_limits<double>::infinity();
-
-Formula per_token(const std::vector<double>& values) {
-  return [=](int token, int /*head*/) { return values.at(token); };
-}
-
-double position(int token, int /*head*/) { return token; }
-
-/// With q = 0 and V = position, the output is the mean visible position.
-Case ramp(Case spec) {
-  spec.precision = kFp16;
-  spec.data = {.q = always(0), .v = position};
-  return spec;
-}
-
-Request table(std::vector<int> pages, int length, int queries = 1) {
-  return {.length = length, .queries = queries, .pages = std::move(pages)};
-}
 
 /// Has shared and private ranges that end inside pages, and a request outside the tree.
 Requests small_forest() {
@@ -443,10 +425,11 @@ Cases sizes() {
 }  // namespace
 
 std::vector<Case> named_cases() {
-  const std::pair<const char*, Cases> groups[] = {
-      {"sharing", sharing()}, {"mask", masks()},  {"numerics", numerics()},  {"splits", splits()},
-      {"pages", pages()},     {"heads", heads()}, {"dims", dims()},          {"layout", layouts()},
-      {"rows", rows()},       {"size", sizes()},  {"latent", latent_cases()}};
+  Groups groups{{"sharing", sharing()}, {"mask", masks()},         {"numerics", numerics()},
+                {"splits", splits()},   {"pages", pages()},        {"heads", heads()},
+                {"dims", dims()},       {"layout", layouts()},     {"rows", rows()},
+                {"size", sizes()},      {"latent", latent_cases()}};
+  std::ranges::copy(feature_cases(), std::back_inserter(groups));
   Cases all;
   for (const auto& [group, cases] : groups) {
     for (const Case& spec : cases) {

@@ -1,6 +1,8 @@
 // The inputs on which every back end must match the reference.
 #pragma once
 
+#include <limits>
+#include <utility>
 #include <vector>
 
 #include "support/case.h"
@@ -13,11 +15,53 @@ std::vector<Case> named_cases();
 /// The group "latent" of those.
 std::vector<Case> latent_cases();
 
+using Cases = std::vector<Case>;
+using Groups = std::vector<std::pair<const char*, Cases>>;
+
+/// The groups of those that are each about one optional feature.
+Groups feature_cases();
+
 /// A forest of random depth, order, heads, dims, precision, layout, mask and options.
 Case random_case(unsigned seed);
+
+/// A smaller one with any mix of the optional features, which its name lists.
+Case random_mix(unsigned seed);
 
 /// `like` with a random batch that fits its `padded_to`: any lengths, sharing and padding, and any
 /// query counts if it has query offsets.
 Case random_step(Case like, unsigned seed);
+
+// For writing cases.
+
+constexpr double kEmpty = -std::numeric_limits<double>::infinity();
+
+inline Formula per_token(const std::vector<double>& values) {
+  return [=](int token, int /*head*/) { return values.at(token); };
+}
+
+inline double position(int token, int /*head*/) { return token; }
+
+/// With q = 0 and V = position, the output is the mean visible position.
+inline Case ramp(Case spec) {
+  spec.precision = kFp16;
+  spec.data = {.q = always(0), .v = position};
+  return spec;
+}
+
+inline Request table(std::vector<int> pages, int length, int queries = 1) {
+  return {.length = length, .queries = queries, .pages = std::move(pages)};
+}
+
+/// From `low` to `high`, and unlike for any two neighbours.
+inline Formula scattered(double low, double high) {
+  return
+      [=](int token, int head) { return low + (high - low) * ((token * 7 + head * 3) % 11) / 10; };
+}
+
+/// Query i's parent is (i - 1) / 2. Any byte but 0 is true.
+inline double binary_tree(int query, int key) {
+  while (query > key) query = (query - 1) / 2;
+  return query == key ? 1 + key % 3 * 127 : 0;
+}
 
 }  // namespace trunkline::test

@@ -13,8 +13,9 @@ std::vector<Backend> gpu_backends() {
 void PrintTo(const Backend& backend, std::ostream* out) { *out << backend.name; }
 void PrintTo(const Case& spec, std::ostream* out) { *out << spec.name; }
 
-testing::AssertionResult matches_reference(const Scenario& scenario, const Result& result) {
-  const std::string fault = Reference(scenario).first_fault(result);
+testing::AssertionResult matches_reference(const Scenario& scenario, const Result& result,
+                                           std::string_view kernel) {
+  const std::string fault = Reference(scenario, kernel).first_fault(result);
   return testing::AssertionResult(fault.empty()) << fault;
 }
 

@@ -37,7 +37,9 @@ void PrintTo(const Case& spec, std::ostream* out);
                            testing::PrintToStringParamName())
 // NOLINTEND(bugprone-macro-parentheses)
 
-testing::AssertionResult matches_reference(const Scenario& scenario, const Result& result);
+/// `kernel` matters only to an FP8 q.
+testing::AssertionResult matches_reference(const Scenario& scenario, const Result& result,
+                                           std::string_view kernel = "");
 
 /// The message of the std::invalid_argument that `call` throws; empty if it throws none.
 std::string complaint(const Calls& call);

@@ -59,8 +59,10 @@ class Ledger {
   static std::vector<std::uint32_t> bits_of(const Result& result, int token) {
     std::vector<std::uint32_t> bits;
     for (const Array& array : {result.out, result.lse}) {
-      for (const float value : array.slice(0, token, 1).values()) {
-        bits.push_back(std::bit_cast<std::uint32_t>(value));
+      for (int head = 0; head < (array.rank() == 3 ? array.size(1) : 1); ++head) {
+        for (const float value : array.row({token, head})) {
+          bits.push_back(std::bit_cast<std::uint32_t>(value));
+        }
       }
     }
     return bits;

@@ -9,7 +9,6 @@
 namespace trunkline::test {
 namespace {
 
-using Cases = std::vector<Case>;
 using std::to_string;
 
 constexpr Dims kDeepSeek{576, 512, Cache::latent};

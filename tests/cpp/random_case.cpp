@@ -44,7 +44,157 @@ void draw_latent(Dice& dice, Case& spec) {
   spec.rope_layout = dice.among({spec.layout, Layout::token_major, Layout::gapped});
 }
 
+/// Draws each feature in turn, and adds those that it takes to the case's name.
+class Mixer {
+ public:
+  explicit Mixer(unsigned seed) : dice_(seed), spec_{.name = std::to_string(seed), .seed = seed} {}
+
+  Case draw() {
+    draw_arrays();
+    draw_batch();
+    draw_plan();
+    draw_appending();
+    draw_scoring();
+    return spec_;
+  }
+
+ private:
+  bool takes(const char* feature, int odds) {
+    if (!dice_.one_in(odds)) return false;
+    spec_.name += std::string("_") + feature;
+    return true;
+  }
+
+  void draw_arrays() {
+    const bool is_fp8 = takes("fp8", 3);
+    spec_.precision = is_fp8 ? kFp8Precisions.at(dice_.among({0, 0, 1, 1, 2, 2, 2, 3}))
+                             : kPrecisions.at(dice_.among({0, 0, 0, 0, 1, 1, 1, 1, 2, 3, 4}));
+    const bool suits_a_gpu = is_fp8 && !dice_.one_in(8);
+    const int step = suits_a_gpu ? 16 : 8;
+    spec_.fp32_out = dice_.one_in(4);
+    spec_.layout = static_cast<Layout>(
+        dice_.between(0, static_cast<int>(suits_a_gpu ? Layout::reversed : Layout::odd_strides)));
+    spec_.heads.kv = dice_.among({1, 1, 2, 3});
+    spec_.heads.q = spec_.heads.kv * dice_.among({1, 2, 3, 4});
+    const auto dim = [&] {
+      return step * dice_.between(1, dice_.among({32, 64, 128, 256}) / step);
+    };
+    spec_.dims.qk = is_fp8 && dice_.one_in(3) ? 16 * dice_.between(5, 8) : dim();
+    spec_.dims.v = dice_.one_in(3) ? dim() : spec_.dims.qk;
+    if (!takes("latent", 8)) return;
+    spec_.heads = dice_.among<Heads>({{1, 1}, {5, 1}, {4, 2}});
+    spec_.dims = dice_.among<Dims>({{576, 512, Cache::latent},
+                                    {288, 256, Cache::latent},
+                                    {96, 64, Cache::rope_apart},
+                                    {320, 256, Cache::rope_apart}});
+  }
+
+  void draw_batch() {
+    const bool is_dear = spec_.dims.qk + spec_.dims.v > 400;
+    const Requests on_trunk =
+        random_forest(dice_, is_dear ? 0 : dice_.between(0, 1)) + lengths({0, -30});
+    Requests requests =
+        shuffled(behind(dice_.between(256, 300), on_trunk) + random_forest(dice_, 0), spec_.seed);
+    const int most_queries = dice_.among({1, 1, 5, is_dear ? 5 : 24});
+    for (Request& request : requests) request.queries = dice_.between(1, most_queries);
+    if (dice_.one_in(4)) requests.push_back({.length = 9, .queries = 0});
+    if (takes("seqused", 4)) requests = with_unused_queries({0, 2, 1, 0, 17}, requests);
+    if (takes("leftpad", 4)) {
+      const int pad = dice_.between(1, 70);
+      requests = with_left_pad({pad, pad, dice_.among({pad, 0, 3})}, requests);
+    }
+    spec_.requests = requests;
+
+    spec_.keys = takes("dense", 4) ? Keys::dense : takes("packed", 4) ? Keys::packed : Keys::paged;
+    spec_.without_lengths = spec_.keys == Keys::packed && dice_.one_in(2);
+    spec_.batch_index =
+        spec_.keys != Keys::packed && takes("index", spec_.keys == Keys::dense ? 2 : 4);
+    spec_.csr = spec_.keys == Keys::paged && !spec_.batch_index && takes("csr", 4);
+    spec_.sequences = takes("sequences", 4);
+    spec_.page_size = dice_.among({1, 3, 8, 16, 16, 48, 64, 256});
+    spec_.index_dtype = dice_.among({DType::int32, DType::int64});
+    spec_.tables_on_host = dice_.one_in(3);
+    if (!takes("padded", 5)) return;
+    spec_.padded_to.requests = static_cast<int>(requests.size()) + dice_.between(0, 3);
+    const int tokens = spec_.padded_to.requests * (most_queries + 17);
+    if (!spec_.sequences) spec_.padded_to.query_tokens = tokens;
+    spec_.plan.capacity = Capacity{spec_.padded_to.requests + dice_.between(0, 2), tokens};
+  }
+
+  void draw_plan() {
+    PlanOptions& plan = spec_.plan;
+    plan.causal = !dice_.one_in(3);
+    if (takes("window", 3))
+      plan.window = {dice_.between(0, dice_.among({20, 300})), dice_.between(-1, 5)};
+    if (takes("chunk", 4)) plan.attention_chunk = dice_.among({1, 7, 64, 100, 270});
+    const bool hides = plan.window.left >= 0 || plan.attention_chunk > 0;
+    if (takes("sinktokens", hides ? 2 : 12)) plan.sink_tokens = dice_.among({1, 4, 16, 70, 280});
+    if (takes("unpacked", 6)) plan.pack_gqa = false;
+    plan.batch_invariant = takes("invariant", 4);
+    if (!plan.batch_invariant && takes("splits", 3)) plan.num_splits = dice_.among({1, 2, 7});
+  }
+
+  void draw_appending() {
+    if (!takes("append", 3)) return;
+    for (Request& request : spec_.requests)
+      request.queries = std::min(request.queries, request.length);
+    Appending& append = spec_.append.emplace();
+    if (dice_.one_in(4))
+      append.dtype =
+          dice_.among({DType::float32, DType::float16, spec_.precision.value_or(kBf16).cache});
+    if (!takes("rotary", 2)) return;
+    const int columns = spec_.dims.qk - (spec_.dims.is_latent() ? spec_.dims.v : 0);
+    append.rotary_dim = dice_.one_in(2) ? columns : 2 * dice_.between(1, columns / 2);
+    append.interleaved = dice_.one_in(2);
+    if (dice_.one_in(3)) append.positions = scattered(0, 50);
+    append.table_dtype = dice_.among({DType::float32, DType::bfloat16, DType::float16});
+    append.q_in_place = dice_.one_in(3);
+  }
+
+  Spread spread() {
+    return dice_.among({Spread::both, Spread::both, Spread::heads, Spread::requests, Spread::scalar,
+                        Spread::expanded});
+  }
+
+  void draw_scale(Scale& number, PerHead& array) {
+    // Nothing can be appended under a scale of 0.
+    const double low = dice_.among({0.3, 0.3, -0.7, spec_.append ? 0.5 : 0});
+    if (dice_.one_in(4)) return;
+    if (dice_.one_in(3)) {
+      number = low;
+    } else {
+      array = {scattered(low, 1.45), spread()};
+    }
+  }
+
+  void draw_scoring() {
+    Scoring& scoring = spec_.scoring;
+    if (dice_.one_in(4)) spec_.run.scale = dice_.between(-5, 20) / 100.0;
+    if (takes("softcap", 4)) spec_.run.softcap = dice_.among({0.5, 3.0, 50.0});
+    if (takes("alibi", 4))
+      scoring.alibi_slopes = {scattered(0.002, dice_.among({0.02, 0.5})), spread()};
+    if (takes("sinklogits", 4)) {
+      scoring.sink_logits = scattered(-2, 7);
+      scoring.sink_dtype = dice_.among({DType::float32, DType::bfloat16, DType::float16});
+    }
+    if (takes("tree", 4)) {
+      scoring.tree_mask = binary_tree;
+      if (dice_.one_in(2))
+        scoring.tree_mask = [](int query, int key) { return (query + key * key) % 3; };
+    }
+    if (!takes("scales", 3)) return;
+    draw_scale(spec_.run.q_scale, scoring.q_scale);
+    draw_scale(spec_.run.k_scale, scoring.k_scale);
+    draw_scale(spec_.run.v_scale, scoring.v_scale);
+  }
+
+  Dice dice_;
+  Case spec_;
+};
+
 }  // namespace
+
+Case random_mix(unsigned seed) { return Mixer(seed).draw(); }
 
 Case random_case(unsigned seed) {
   constexpr int kTrunkTokens = 512;  // long enough that any cost model shares it in decode
@@ -116,7 +266,17 @@ Case random_step(Case like, unsigned seed) {
     }
     const int columns = (request.length + like.page_size - 1) / like.page_size;
     if (columns > room.table_width || pages + columns > room.pages) continue;
+    if (like.append) request.queries = std::min(request.queries, request.length);
     tokens += request.queries;
+    if (like.seqused_q) {
+      request.unused_queries = dice.between(0, request.queries / 2);
+      request.queries -= request.unused_queries;
+    }
+    if (like.left_pad) {
+      request.left_pad =
+          std::min(dice.among({0, 5, 5, 5}), std::max(request.length - request.queries, 0));
+      request.length -= request.left_pad;
+    }
     pages += columns;
     like.requests.push_back(request);
     if (std::ssize(like.requests) == room.requests) break;

@@ -40,7 +40,10 @@ Array::Array(DType dtype, const Shape& shape, Layout layout)
   const int last = view_.rank - 1;
 
   const bool swapped = layout == Layout::head_major && last >= 2;
-  const int row_gap = layout == Layout::gapped ? 8 : layout == Layout::odd_strides ? 1 : 0;
+  const int aligned_gap = std::max(8, 16 / size_of(dtype));
+  const int row_gap = layout == Layout::gapped        ? aligned_gap
+                      : layout == Layout::odd_strides ? 1
+                                                      : 0;
   std::int64_t elements = 1;
   for (int place = last; place >= 0; --place) {
     const bool trades = swapped && (place == last - 1 || place == last - 2);
@@ -60,7 +63,7 @@ Array::Array(DType dtype, const Shape& shape, Layout layout)
 
 template <class Visit>
 void Array::for_each_index(Visit visit) const {
-  const auto end = [&](int axis) { return axis < view_.rank ? size(axis) : 1; };
+  const auto end = [&](int axis) { return axis < rank() ? size(axis) : 1; };
   Index at{};
   for (at[0] = 0; at[0] < end(0); ++at[0]) {
     for (at[1] = 0; at[1] < end(1); ++at[1]) {
@@ -86,12 +89,31 @@ Array Array::normal(DType dtype, const Shape& shape, unsigned seed, Layout layou
   return array;
 }
 
+Array Array::of_tokens(DType dtype, Shape shape, Layout layout, std::int64_t batch,
+                       std::optional<std::int64_t> seq) {
+  if (!seq) return {dtype, shape, layout};
+  shape[0] = *seq;
+  shape.insert(shape.begin(), batch);
+  Array array(dtype, shape, layout);
+  array.split_ = 1;
+  return array;
+}
+
 Array Array::slice(int axis, std::int64_t first, std::int64_t count, std::int64_t step) const {
+  if (axis == 0 && split_ == 1) throw std::logic_error("tokens in sequences cannot be sliced");
+  axis += split_;
   Array part = *this;
   part.first_element_ += first * view_.strides[axis];
   part.view_.shape[axis] = count;
   part.view_.strides[axis] *= step;
   return part;
+}
+
+Array Array::clone() const {
+  Array array = *this;
+  array.storage_ = std::make_shared<Storage>();
+  array.storage_->host = bytes();
+  return array;
 }
 
 Array Array::transposed(int axis, int other) const {
@@ -103,7 +125,9 @@ Array Array::transposed(int axis, int other) const {
 
 std::int64_t Array::byte_offset(const Index& index) const {
   std::int64_t element = first_element_;
-  for (int axis = 0; axis < View::kMaxRank; ++axis) element += index[axis] * view_.strides[axis];
+  const std::int64_t seq = std::max<std::int64_t>(view_.shape[1], 1);
+  const Index at = split_ == 0 ? index : Index{index[0] / seq, index[0] % seq, index[1], index[2]};
+  for (int axis = 0; axis < View::kMaxRank; ++axis) element += at[axis] * view_.strides[axis];
   return element * size_of(dtype());
 }
 
@@ -112,7 +136,8 @@ double Array::get(const Index& index) const {
   if (dtype() == DType::float32) return load<float>(from);
   if (dtype() == DType::int32) return load<std::int32_t>(from);
   if (dtype() == DType::int64) return static_cast<double>(load<std::int64_t>(from));
-  return from_bits(dtype(), load<std::uint16_t>(from));
+  if (dtype() == DType::boolean) return *from;
+  return from_bits(dtype(), dtype() == kE4m3 ? *from : load<std::uint16_t>(from));
 }
 
 void Array::set(const Index& index, double value) const {
@@ -120,7 +145,27 @@ void Array::set(const Index& index, double value) const {
   if (dtype() == DType::float32) return store(to, static_cast<float>(value));
   if (dtype() == DType::int32) return store(to, static_cast<std::int32_t>(value));
   if (dtype() == DType::int64) return store(to, static_cast<std::int64_t>(value));
-  store(to, to_bits(dtype(), static_cast<float>(value)));
+  if (dtype() == DType::boolean) return store(to, static_cast<std::uint8_t>(value));
+  const std::uint16_t bits = to_bits(dtype(), static_cast<float>(value));
+  dtype() == kE4m3 ? store(to, static_cast<std::uint8_t>(bits)) : store(to, bits);
+}
+
+std::vector<float> Array::row(Index index) const {
+  std::vector<float> values;
+  for (std::int64_t& d = index[rank() - 1]; d < size(rank() - 1); ++d) {
+    values.push_back(static_cast<float>(get(index)));
+  }
+  return values;
+}
+
+void Array::set_row(Index index, const std::vector<float>& values) const {
+  for (std::int64_t& d = index[rank() - 1]; d < size(rank() - 1); ++d) set(index, values.at(d));
+}
+
+void Array::poison() const {
+  for_each_index([&](const Index& at) {
+    std::fill_n(&storage_->host[byte_offset(at)], size_of(dtype()), kPoison);
+  });
 }
 
 void Array::assign(const Array& other) const {
@@ -139,10 +184,9 @@ std::vector<float> Array::values() const {
 const Bytes& Array::bytes() const { return storage_->host; }
 
 bool Array::gaps_hold_poison() const {
-  Bytes gaps = bytes();
-  for_each_index(
-      [&](const Index& at) { std::fill_n(&gaps[byte_offset(at)], size_of(dtype()), kPoison); });
-  return gaps == Bytes(gaps.size(), kPoison);
+  const Array gaps = clone();
+  gaps.poison();
+  return gaps.bytes() == Bytes(bytes().size(), kPoison);
 }
 
 MutableView Array::on(Device device) const {

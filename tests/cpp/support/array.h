@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "trunkline/view.h"
@@ -41,14 +42,31 @@ class Array {
   static Array normal(DType dtype, const Shape& shape, unsigned seed,
                       Layout layout = Layout::token_major);
 
+  /// With `seq`, a device sees the first axis as [batch, seq]. Here it is still indexed by token.
+  static Array of_tokens(DType dtype, Shape shape, Layout layout, std::int64_t batch,
+                         std::optional<std::int64_t> seq);
+
   Array slice(int axis, std::int64_t first, std::int64_t count, std::int64_t step = 1) const;
   Array transposed(int axis, int other) const;
 
+  /// With a storage of its own.
+  Array clone() const;
+
+  bool exists() const { return storage_ != nullptr; }
   DType dtype() const { return view_.dtype; }
-  std::int64_t size(int axis) const { return view_.shape[axis]; }
+  int rank() const { return view_.rank - split_; }
+  std::int64_t size(int axis) const {
+    return view_.shape[axis + split_] * (axis == 0 && split_ == 1 ? view_.shape[0] : 1);
+  }
 
   double get(const Index& index) const;
   void set(const Index& index, double value) const;
+
+  /// Along the last axis.
+  std::vector<float> row(Index index) const;
+  void set_row(Index index, const std::vector<float>& values) const;
+
+  void poison() const;
 
   /// Takes the whole storage of an array of the same shape and layout.
   void assign(const Array& other) const;
@@ -75,6 +93,7 @@ class Array {
 
   std::shared_ptr<Storage> storage_;
   std::int64_t first_element_ = 0;
+  int split_ = 0;  ///< 1 if the first axis is two of the view's
   MutableView view_;
 };
 

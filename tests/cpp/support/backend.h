@@ -25,6 +25,16 @@ struct Backend {
   bool supports(Precision precision) const {
     return device.is_cpu() || precision.q != DType::float32;
   }
+
+  /// A GPU takes FP8 only in aligned runs of 16.
+  bool supports(const Case& spec) const {
+    const Precision precision = spec.precision.value_or(kBf16);
+    if (device.is_cpu() || precision.cache != kE4m3) return supports(precision);
+    for (const auto layout : {std::optional(spec.layout), spec.v_layout, spec.rope_layout}) {
+      if (layout == Layout::shifted || layout == Layout::odd_strides) return false;
+    }
+    return supports(precision) && spec.dims.qk % 16 == 0 && spec.dims.v % 16 == 0;
+  }
 };
 
 std::vector<Backend> backends();

@@ -7,15 +7,11 @@ Engine::Engine(const Backend& backend, const Case& first)
 
 void Engine::load(const Scenario& step) {
   queue->wait();
-  for (const auto array : {&Scenario::q, &Scenario::k_cache, &Scenario::v_cache,
-                           &Scenario::block_table, &Scenario::seq_lens, &Scenario::cu_seqlens_q,
-                           &Scenario::page_indptr, &Scenario::q_rope, &Scenario::k_rope_cache}) {
-    (held_.*array).assign(step.*array);
-  }
-  held_.spec = step.spec;
+  held_.assign(step);
   result_.assign(held_.blank_result());
   held_.inputs(device_);
   held_.batch(device_);
+  held_.options(device_);
   result_.on(device_);
 }
 
@@ -24,6 +20,7 @@ Result Engine::result() const {
   result_.fetch();
   Result copy = held_.blank_result();
   copy.assign(result_);
+  copy.side_effect = held_.first_side_effect();
   return copy;
 }
 

@@ -29,17 +29,16 @@ class Engine {
   // Calls on these arrays and this stream.
   Plan plan() const { return {inputs, batch, held_.spec.plan, stream}; }
   void update(Plan& plan) const { plan.update(batch, stream); }
-  void run(Plan& plan) const { plan.run(inputs, outputs, held_.spec.run, stream); }
+  void run(Plan& plan) const { plan.run(inputs, outputs, options, stream); }
   void step(Plan& plan) const {
     update(plan);
     run(plan);
   }
-  void attend() const {
-    paged_attention(inputs, batch, outputs, held_.spec.plan, held_.spec.run, stream);
-  }
+  void attend() const { paged_attention(inputs, batch, outputs, held_.spec.plan, options, stream); }
 
   const Inputs inputs = held_.inputs(device_);
   const Batch batch = held_.batch(device_);
+  const RunOptions options = held_.options(device_);
   const Outputs outputs = result_.on(device_);
   const std::unique_ptr<Queue> queue;
   void* const stream = queue->stream();

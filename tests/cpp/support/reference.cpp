@@ -15,42 +15,133 @@ constexpr double kFp32Floor = 1e-6;
 // Relative to 1 + |LSE|. One key dropped from 20,000 moves the LSE by about this much.
 constexpr double kLseTolerance = 5e-6;
 
+constexpr double kNone = -std::numeric_limits<double>::infinity();
+
 /// One query head and the keys and values that it sees.
 struct Row {
   const float* q = nullptr;
   std::vector<const float*> keys;
   std::vector<const float*> values;
+  std::vector<double> biases;
+  Dims dims;
+  double scale = 1;  ///< with those of q and K
+  double softcap = 0;
+  double sink_logit = kNone;
+  double v_scale = 1;
 };
 
 template <class Real>
 struct State {
   std::vector<Real> out;
   Real lse;
+  std::vector<Real> scores{};
 };
 
-/// Sums are in `Real`. `store` is applied wherever PyTorch would write a tensor.
-template <class Real, class Store>
-State<Real> attend(const Row& row, Dims dims, Real scale, Store store) {
-  State<Real> state{std::vector<Real>(dims.v), -std::numeric_limits<Real>::infinity()};
+/// An arithmetic says how the formula is rounded. This one rounds wherever PyTorch would write a
+/// tensor of `dtype`, and sums in `Real`.
+template <class RealType>
+struct Plain {
+  using Real = RealType;
+  std::optional<DType> dtype{};
+
+  Real store(Real x) const { return dtype ? round_to(*dtype, static_cast<float>(x)) : x; }
+
+  Real dot(const float* q, const float* key, int dim) const {
+    Real sum = 0;
+    for (int d = 0; d < dim; ++d) sum += Real{q[d]} * key[d];
+    return store(sum);
+  }
+
+  void weigh(const Row& row, const std::vector<Real>& weights, Real sum,
+             std::vector<Real>& out) const {
+    for (std::size_t j = 0; j < weights.size(); ++j) {
+      const Real p = store(weights[j] / sum);
+      const float* value = row.values[j];
+      for (int d = 0; d < row.dims.v; ++d) out[d] += p * value[d];
+    }
+  }
+};
+
+/// Both factors of each product are FP8, and the sums of a tile keep about 14 bits.
+struct Fp8TensorCores {
+  using Real = float;
+  static constexpr int kTileTokens = 128;
+  static constexpr float kWeightUnit = 256;
+
+  static float store(float x) { return x; }
+
+  /// Each step adds 32 products to the sum, all cut to the 14 bits below the largest's top.
+  static float dot(const float* left, const float* right, int count) {
+    constexpr int kStep = 32;
+    float sum = 0;
+    for (int first = 0; first < count; first += kStep) {
+      const int end = std::min(first + kStep, count);
+      float largest = std::abs(sum);
+      for (int i = first; i < end; ++i) largest = std::max(largest, std::abs(left[i] * right[i]));
+      if (largest == 0) continue;
+      const float unit = std::ldexp(1.0F, std::ilogb(largest) - 13);
+      auto units = static_cast<int>(sum / unit);
+      for (int i = first; i < end; ++i) units += static_cast<int>(left[i] * right[i] / unit);
+      sum = static_cast<float>(units) * unit;
+    }
+    return sum;
+  }
+
+  static void weigh(const Row& row, std::vector<float> weights, float sum,
+                    std::vector<float>& out) {
+    for (float& weight : weights) weight = round_to(kE4m3, weight * kWeightUnit);
+    std::array<float, kTileTokens> column{};
+    for (int first = 0; first < std::ssize(weights); first += kTileTokens) {
+      const int count = std::min(kTileTokens, static_cast<int>(weights.size()) - first);
+      for (int d = 0; d < row.dims.v; ++d) {
+        for (int j = 0; j < count; ++j) column[j] = row.values[first + j][d];
+        out[d] += dot(&weights[first], column.data(), count) / (kWeightUnit * sum);
+      }
+    }
+  }
+};
+
+template <class Arithmetic, class Real = typename Arithmetic::Real>
+State<Real> attend(const Row& row, const Arithmetic& in) {
+  const auto sink = static_cast<Real>(row.sink_logit);
+  const auto cap = static_cast<Real>(row.softcap);
+  State<Real> state{std::vector<Real>(row.dims.v), sink};
   if (row.keys.empty()) return state;
 
-  std::vector<Real> weights;
-  for (const float* key : row.keys) {
-    Real dot = 0;
-    for (int d = 0; d < dims.qk; ++d) dot += Real{row.q[d]} * key[d];
-    weights.push_back(store(store(dot) * scale));
+  for (std::size_t j = 0; j < row.keys.size(); ++j) {
+    Real score = in.store(in.dot(row.q, row.keys[j], row.dims.qk) * static_cast<Real>(row.scale));
+    if (cap > 0) score = in.store(cap * std::tanh(score / cap));
+    state.scores.push_back(in.store(score + static_cast<Real>(row.biases[j])));
   }
+  std::vector<Real> weights = state.scores;
   const Real top = *std::ranges::max_element(weights);
   Real sum = 0;
   for (Real& weight : weights) sum += weight = std::exp(weight - top);
-  state.lse = top + std::log(sum);
+  const Real top_of_all = std::max(top, sink);
+  const Real of_keys = sum * std::exp(top - top_of_all);
+  const Real of_all = of_keys + std::exp(sink - top_of_all);
+  state.lse = top_of_all + std::log(of_all);
 
-  for (std::size_t j = 0; j < weights.size(); ++j) {
-    const Real p = store(weights[j] / sum);
-    const float* value = row.values[j];
-    for (int d = 0; d < dims.v; ++d) state.out[d] += p * value[d];
-  }
+  in.weigh(row, weights, sum * (of_all / of_keys), state.out);
+  for (Real& x : state.out) x *= static_cast<Real>(row.v_scale);
   return state;
+}
+
+double largest_error(const State<float>& plain, DType dtype, const State<double>& exact) {
+  double error = 0;
+  for (std::size_t d = 0; d < exact.out.size(); ++d) {
+    error = std::max(error, std::abs(round_to(dtype, plain.out[d]) - exact.out[d]));
+  }
+  return error;
+}
+
+/// What the scores' errors do to the LSE if they have no luck in cancelling.
+double lse_error(const State<float>& plain, const State<double>& exact) {
+  double error = 0;
+  for (std::size_t j = 0; j < exact.scores.size(); ++j) {
+    error += std::exp(exact.scores[j] - exact.lse) * std::abs(plain.scores[j] - exact.scores[j]);
+  }
+  return error;
 }
 
 /// The rows of `left`, each followed by that of `right`.
@@ -76,67 +167,108 @@ std::string mismatch(const char* array, std::int64_t token, std::int64_t head, d
   return text.str();
 }
 
-}  // namespace
+/// The values that attention reads, in row-major order.
+class Values {
+ public:
+  explicit Values(const Scenario& scenario)
+      : scenario_(scenario),
+        q_(joined(scenario.used.q, scenario.used.q_rope, 2)),
+        k_(joined(scenario.used.k_cache, scenario.used.k_rope_cache, 3)),
+        v_(scenario.used.v_cache.values()) {}
 
-Reference::Reference(const Scenario& scenario)
-    : heads_(scenario.spec.heads.q), v_dim_(scenario.spec.dims.v) {
-  const Case& spec = scenario.spec;
-  const std::vector<float> q = joined(scenario.q, scenario.q_rope, 2);
-  const std::vector<float> k = joined(scenario.k_cache, scenario.k_rope_cache, 3);
-  const std::vector<float> v = scenario.v_cache.values();
-  const double scale = spec.run.scale.value_or(1 / std::sqrt(spec.dims.qk));
-  const DType dtype = scenario.q.dtype();
-  const DType out_dtype = spec.fp32_out ? DType::float32 : dtype;
-
-  const auto gather = [&](const Request& request, Range range, int token, int head) {
+  Row row(const QueryToken& query, int head, const std::vector<int>& positions) const {
+    const Case& spec = scenario_.spec;
+    const int kv_head = head / (spec.heads.q / spec.heads.kv);
+    const auto [q_scale, k_scale, v_scale] = scenario_.scales(query.request, kv_head);
+    const Array& sinks = scenario_.sink_logits;
     Row row;
-    row.q = &q[(token * heads_ + head) * spec.dims.qk];
-    for (int position = range.begin; position < range.end; ++position) {
-      const std::int64_t page = request.pages[position / spec.page_size];
-      const std::int64_t slot = page * spec.page_size + position % spec.page_size;
-      const std::int64_t kv_row = slot * spec.heads.kv + head / (spec.heads.q / spec.heads.kv);
-      row.keys.push_back(&k[kv_row * spec.dims.qk]);
-      row.values.push_back(&v[kv_row * spec.dims.v]);
+    row.q = &q_[(std::int64_t{query.token} * spec.heads.q + head) * spec.dims.qk];
+    row.dims = spec.dims;
+    row.scale = spec.run.scale.value_or(1 / std::sqrt(spec.dims.qk)) * q_scale * k_scale;
+    row.softcap = spec.run.softcap;
+    row.sink_logit = sinks.exists() ? sinks.get({head}) : kNone;
+    row.v_scale = v_scale;
+    const double slope = scenario_.slope(query.request, head);
+    for (const int position : positions) {
+      const Index at = scenario_.slot(query.request, position);
+      const std::int64_t kv_row = (at[0] * scenario_.page_tokens + at[1]) * spec.heads.kv + kv_head;
+      row.keys.push_back(&k_[kv_row * spec.dims.qk]);
+      row.values.push_back(&v_[kv_row * spec.dims.v]);
+      row.biases.push_back(-slope * std::abs(query.position - position));
     }
     return row;
-  };
-
-  for (const Request& request : spec.requests) {
-    for (int query = 0; query < request.queries; ++query) {
-      const int token = static_cast<int>(out_tolerance_.size());
-      double plain_error = 0;
-      double largest = 0;
-      for (int head = 0; head < heads_; ++head) {
-        const bool is_stated = spec.out && spec.lse;
-        const Range seen = is_stated ? Range{} : visible(request, query, spec.plan);
-        const Row row = gather(request, seen, token, head);
-        State exact = attend(row, spec.dims, scale, [](double x) { return x; });
-        if (spec.lse) exact.lse = spec.lse(token, head);
-        if (spec.out) {
-          std::ranges::fill(exact.out, spec.out(token, head));
-        } else {
-          const State plain = attend(row, spec.dims, static_cast<float>(scale),
-                                     [&](float x) { return round_to(dtype, x); });
-          for (int d = 0; d < v_dim_; ++d) {
-            const double error = std::abs(round_to(out_dtype, plain.out[d]) - exact.out[d]);
-            plain_error = std::max(plain_error, error);
-          }
-        }
-        for (const double x : exact.out) largest = std::max(largest, std::abs(x));
-        out_.insert(out_.end(), exact.out.begin(), exact.out.end());
-        lse_.push_back(exact.lse);
-      }
-      out_tolerance_.push_back(2 * plain_error + (unit_roundoff(dtype) + kFp32Floor) * largest);
-    }
   }
 
-  const std::int64_t padded_tokens = scenario.q.size(0);
-  out_.resize(padded_tokens * heads_ * v_dim_, 0);
-  lse_.resize(padded_tokens * heads_, -std::numeric_limits<double>::infinity());
-  out_tolerance_.resize(padded_tokens, 0);
+ private:
+  const Scenario& scenario_;
+  std::vector<float> q_, k_, v_;
+};
+
+std::vector<int> seen_by(const QueryToken& query, const Scenario& scenario) {
+  const Case& spec = scenario.spec;
+  const Request& request = spec.requests[query.request];
+  std::vector<int> seen = with_sinks(visible(request, query.number, spec.plan), spec.plan);
+  if (!scenario.tree_mask.exists()) return seen;
+  std::erase_if(seen, [&](int position) {
+    const int node = position - request.position(0);
+    return node >= 0 && scenario.tree_mask.get({query.token, node}) == 0;
+  });
+  return seen;
+}
+
+}  // namespace
+
+bool uses_fp8_tensor_cores(const Case& spec, std::string_view kernel) {
+  const int dim = std::max(spec.dims.qk, spec.dims.v);
+  return kernel == "sm90" && spec.precision.value_or(kBf16).q == kE4m3 && !spec.dims.is_latent() &&
+         dim > 64 && dim <= 128;
+}
+
+Reference::Reference(const Scenario& scenario, std::string_view kernel)
+    : heads_(scenario.spec.heads.q),
+      v_dim_(scenario.spec.dims.v),
+      out_(scenario.q.size(0) * heads_ * v_dim_, 0),
+      lse_(scenario.q.size(0) * heads_, kNone),
+      out_tolerance_(scenario.q.size(0), 0),
+      lse_allowance_(scenario.q.size(0), 0) {
+  const Case& spec = scenario.spec;
+  const Values values(scenario);
+  const DType dtype = spec.precision.value_or(kBf16).out();
+  const DType out_dtype = spec.fp32_out ? DType::float32 : dtype;
+  const double floor =
+      spec.out_tolerance > 0 ? spec.out_tolerance : unit_roundoff(dtype) + kFp32Floor;
+
+  for (const QueryToken& query : scenario.queries()) {
+    const int token = query.token;
+    const std::vector<int> seen =
+        spec.out && spec.lse ? std::vector<int>{} : seen_by(query, scenario);
+    double plain_error = 0;
+    double largest = 0;
+    for (int head = 0; head < heads_; ++head) {
+      const Row row = values.row(query, head, seen);
+      State exact = attend(row, Plain<double>{});
+      double error = largest_error(attend(row, Plain<float>{dtype}), out_dtype, exact);
+      if (uses_fp8_tensor_cores(spec, kernel)) {
+        const State coarse = attend(row, Fp8TensorCores{});
+        error += largest_error(coarse, DType::float32, exact);
+        lse_allowance_[token] = std::max(lse_allowance_[token], 2 * lse_error(coarse, exact));
+      }
+      if (spec.lse) exact.lse = spec.lse(token, head);
+      if (spec.out) {
+        std::ranges::fill(exact.out, spec.out(token, head));
+      } else {
+        plain_error = std::max(plain_error, error);
+      }
+      for (const double x : exact.out) largest = std::max(largest, std::abs(x));
+      std::ranges::copy(exact.out, out_.begin() + (token * heads_ + head) * v_dim_);
+      lse_[token * heads_ + head] = exact.lse;
+    }
+    out_tolerance_[token] = 2 * plain_error + floor * largest;
+  }
 }
 
 std::string Reference::first_fault(const Result& result, Range nan_tokens) const {
+  if (!result.side_effect.empty()) return result.side_effect;
   const std::vector<float> out = result.out.values();
   const std::vector<float> lse = result.lse.values();
   for (std::int64_t row = 0; row < std::ssize(lse_); ++row) {
@@ -149,7 +281,7 @@ std::string Reference::first_fault(const Result& result, Range nan_tokens) const
     const auto fault = [&](const char* array, double got, double want, double tolerance) {
       return mismatch(array, token, row % heads_, got, is_spoilt ? NAN : want, tolerance);
     };
-    const double lse_tolerance = kLseTolerance * (1 + std::abs(lse_[row]));
+    const double lse_tolerance = kLseTolerance * (1 + std::abs(lse_[row])) + lse_allowance_[token];
     if (!near(lse[row], lse_[row], lse_tolerance)) {
       return fault("lse", lse[row], lse_[row], lse_tolerance);
     }

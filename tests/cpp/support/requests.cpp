@@ -2,8 +2,17 @@
 
 #include <algorithm>
 #include <random>
+#include <utility>
 
 namespace trunkline::test {
+namespace {
+
+Requests deal(int Request::*field, const std::vector<int>& values, Requests requests) {
+  for (std::size_t i = 0; i < requests.size(); ++i) requests[i].*field = values[i % values.size()];
+  return requests;
+}
+
+}  // namespace
 
 Requests lengths(const std::vector<int>& tokens) {
   Requests requests;
@@ -46,8 +55,18 @@ Requests comb(int depth, int node_tokens, int private_tokens) {
 }
 
 Requests with_queries(const std::vector<int>& queries, Requests requests) {
-  for (std::size_t i = 0; i < requests.size(); ++i) {
-    requests[i].queries = queries[i % queries.size()];
+  return deal(&Request::queries, queries, std::move(requests));
+}
+
+Requests with_unused_queries(const std::vector<int>& queries, Requests requests) {
+  return deal(&Request::unused_queries, queries, std::move(requests));
+}
+
+Requests with_left_pad(const std::vector<int>& tokens, Requests requests) {
+  requests = deal(&Request::left_pad, tokens, std::move(requests));
+  for (Request& request : requests) {
+    request.left_pad = std::min(request.left_pad, request.length);
+    request.length -= request.left_pad;
   }
   return requests;
 }

@@ -20,6 +20,12 @@ struct Request {
   int queries = 1;
   std::vector<int> pages{};  ///< the row of the block table; empty: derived from `path`
   std::vector<Node> path{};  ///< from the root; the tokens after it are private
+  int unused_queries = 0;    ///< tokens of q after the real ones
+  int left_pad = 0;          ///< tokens before the first, which `path` counts and `length` does not
+
+  int position(int query) const { return length - queries + query; }
+  int tokens_in_q() const { return queries + unused_queries; }
+  int tokens_in_cache() const { return left_pad + length; }
 };
 
 using Requests = std::vector<Request>;
@@ -41,6 +47,11 @@ Requests comb(int depth, int node_tokens, int private_tokens);
 
 /// Deals out `queries` in turn.
 Requests with_queries(const std::vector<int>& queries, Requests requests);
+
+Requests with_unused_queries(const std::vector<int>& queries, Requests requests);
+
+/// Turns the first tokens of each request into padding, as far as it has them.
+Requests with_left_pad(const std::vector<int>& tokens, Requests requests);
 
 Requests shuffled(Requests requests, unsigned seed = 0);
 
