@@ -98,6 +98,9 @@ struct AppendProblem {
   }
 
   /// Calls `visit` with each `VectorCopy` of one token and head.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
   template <class Visit>
   TL_INLINE void for_each_copy(int64_t index, int64_t head, Visit visit) const {
     const Row token = row(index);

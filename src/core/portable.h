@@ -19,6 +19,9 @@
 #define TL_ROLLED
 #endif
 
+// Keeps a branch's code out of the way of the loop around it.
+#define TL_SELDOM(condition) __builtin_expect(static_cast<bool>(condition), 0)
+
 namespace trunkline {
 
 using std::int32_t;

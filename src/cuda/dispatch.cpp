@@ -128,6 +128,7 @@ Hardware hardware_of(int device, int sm_margin) {
   return {.capability = capability,
           .sms = sms - sm_margin,
           .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+          .cache_bytes = attribute(cudaDevAttrL2CacheSize, device),
           .peak_bytes_per_ns = peak_bytes_per_ns(device),
           // A kernel that has started early waits on the SMs that the margin is to leave free.
           .starts_early = architecture_for(capability) >= kHopper && sm_margin == 0};

@@ -89,14 +89,6 @@ struct WarpPerVector {
   TL_DEVICE static int64_t index() {
     return int64_t{ptx::block_index()} * kWarps + ptx::thread_index() / kWarpSize;
   }
-
-  /// Calls `visit(first)` for this lane's packets of a vector.
-  template <class Visit>
-  TL_DEVICE static void for_each_packet(int dim, Visit visit) {
-    for (int first = lane_index() * kPerLane; first < dim; first += kWarpSize * kPerLane) {
-      visit(first);
-    }
-  }
 };
 
 }  // namespace trunkline::cuda

@@ -1,21 +1,13 @@
-// The mask, the softmax and the final write, on a tensor core's accumulator.
+// The softmax and the final write, on a tensor core's accumulator.
 //
 // mma and wgmma lay a warp's 16 rows out alike. Lane l has rows l / 4 and l / 4 + 8, and of each
 // eight columns the two from 2 (l % 4). So register i is row i / 2 % 2 of the lane's two, and the
 // four lanes of a quad share a row.
 #pragma once
 
-#include "cuda/elements.cuh"
-#include "cuda/row_task.cuh"
+#include "cuda/scoring.cuh"
 
 namespace trunkline::cuda {
-
-constexpr int kWarpRows = 16;
-
-struct LaneRows {
-  RowTask upper;
-  RowTask lower;
-};
 
 /// Where a lane's two rows have got to, apart from their vectors.
 struct Progress {
@@ -30,21 +22,33 @@ class Accumulator {
   float o[kDim / 2] = {};
   Progress progress;
 
-  TL_DEVICE explicit Accumulator(const LaneRows& rows) : rows_{rows.upper, rows.lower} {}
+  Range visible[2];
+
+  /// `rows` must stay as they are until the last `absorb`.
+  TL_DEVICE explicit Accumulator(const GroupRows& rows) : rows_(rows) {
+    const RowTask* own = rows.tasks + GroupRows::own();
+    visible[0] = own[0].visible;
+    visible[1] = own[8].visible;
+  }
 
   /// Turns Q K^T, for the tokens from `first_position`, into weights in place.
   /// `o` must then shrink, by `rescale`, before it takes those weights' values.
   template <int kCount>
-  TL_DEVICE void absorb(float (&s)[kCount], int32_t first_position, const Problem& problem) {
-    const float unit = problem.unit.log2;
-    const Range tile{first_position, first_position + 2 * kCount};
-    if (!rows_[0].visible.covers(tile) || !rows_[1].visible.covers(tile) || problem.prescale != 1) {
-      mask(s, first_position, problem.prescale);
-    }
+  TL_DEVICE void absorb(float (&s)[kCount], int32_t first_position, const Job& job) {
+    const Scoring& scoring = job.problem.scoring;
+    ScoreTile scores(s, first_position, visible);
+    if (TL_SELDOM(!scoring.is_plain)) scores.apply(job, rows_, {1, 1});
+    scores.mask();
+    weigh(s, {scoring.unit.log2, scoring.unit.log2}, 0);
+  }
 
+  /// The softmax alone, with a unit for each row, and weights that are 2^`lift` times too large.
+  template <int kCount>
+  TL_DEVICE void weigh(float (&s)[kCount], const float (&units)[2], float lift) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       Softmax& softmax = progress.softmax[row];
+      const float unit = units[row];
       float max = softmax.max;
 #pragma unroll
       for (int i = 2 * row; i < kCount; i += 4) max = fmaxf(max, fmaxf(s[i], s[i + 1]));
@@ -55,21 +59,32 @@ class Accumulator {
       softmax = {max, softmax.sum * progress.decay[row]};
 #pragma unroll
       for (int i = 2 * row; i < kCount; i += 4) {
-        s[i] = ptx::exp2((s[i] - reference) * unit);
-        s[i + 1] = ptx::exp2((s[i + 1] - reference) * unit);
+        s[i] = ptx::exp2((s[i] - reference) * unit + lift);
+        s[i + 1] = ptx::exp2((s[i + 1] - reference) * unit + lift);
         softmax.sum += s[i] + s[i + 1];
       }
     }
   }
 
-  /// Whether any of the warp's rows has a result to give.
-  TL_DEVICE bool is_wanted() const {
-    return ptx::ballot(!rows_[0].destination.is_none() || !rows_[1].destination.is_none()) != 0;
-  }
-
   TL_DEVICE void rescale() {
 #pragma unroll
     for (int i = 0; i < kDim / 2; ++i) o[i] *= progress.decay[i / 2 % 2];
+  }
+
+  TL_DEVICE void rescale_and_add(const float (&values)[kDim / 2]) {
+#pragma unroll
+    for (int i = 0; i < kDim / 2; ++i) o[i] = o[i] * progress.decay[i / 2 % 2] + values[i];
+  }
+
+  /// Makes an ordinary state of one whose rows had units `factors` times the problem's, and whose
+  /// weights were lifted by 1 / `drop`.
+  TL_DEVICE void unfold(const float (&factors)[2], float drop) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      progress.softmax[row].max *= factors[row];
+      progress.softmax[row].sum *= progress.decay[row] = drop;
+    }
+    rescale();
   }
 
   /// Far into a range the maxima seldom rise, so for a wide `o` it pays to ask.
@@ -84,47 +99,34 @@ class Accumulator {
     for (int i = 0; i < kCount / 2; ++i) p[i] = ptx::pack<T>(s[2 * i], s[2 * i + 1]);
   }
 
-  TL_DEVICE void store(const Job& job) {
-    store(job, 0, [] {});
+  TL_DEVICE void store(const Job& job, const LaneDestinations& to) {
+    store(job, to, 0, [] {});
   }
 
   /// For warps that divide the columns of the same rows: `o` begins at column `first`, and the warp
   /// with column 0 stores the softmax. `meet` waits for the others, which may still read the old
   /// one.
   template <class Meet>
-  TL_DEVICE void store(const Job& job, int first, Meet meet) {
+  TL_DEVICE void store(const Job& job, const LaneDestinations& to, int first, Meet meet) {
     for (Softmax& softmax : progress.softmax) {
       softmax.sum += ptx::shuffle_xor(softmax.sum, 1);
       softmax.sum += ptx::shuffle_xor(softmax.sum, 2);
     }
-    if (ptx::ballot(rows_[0].destination.folds() || rows_[1].destination.folds()) != 0) {
-      fold<0>(job, first);
-      fold<1>(job, first);
+    if (ptx::ballot(to.of[0].folds() || to.of[1].folds()) != 0) {
+      fold<0>(job, to.of[0], first);
+      fold<1>(job, to.of[1], first);
       meet();
     }
-    store_row<0>(job, first);
-    store_row<1>(job, first);
+    store_row<0>(job, to.of[0], to.ids[0], first);
+    store_row<1>(job, to.of[1], to.ids[1], first);
   }
 
  private:
   TL_DEVICE static int first_column() { return 2 * (lane_index() % 4); }
 
-  /// A select, not a sum: the keys that a row must not see may be NaN.
-  template <int kCount>
-  TL_DEVICE void mask(float (&s)[kCount], int32_t first_position, float prescale) const {
-    const int32_t origin = first_position + first_column();
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const Range visible = rows_[i / 2 % 2].visible;
-      const Range columns{visible.begin - origin, visible.end - origin};
-      s[i] = columns.contains(i / 4 * 8 + i % 2) ? s[i] * prescale : -kInfinity;
-    }
-  }
-
   template <int kRow>
-  TL_DEVICE void store_row(const Job& job, int first) {
+  TL_DEVICE void store_row(const Job& job, Destination to, RowId id, int first) {
     const Softmax softmax = progress.softmax[kRow];
-    const Destination to = rows_[kRow].destination;
     if (to.is_none()) return;
 
     const Shape& shape = job.problem.shape;
@@ -136,11 +138,16 @@ class Accumulator {
       write<kRow, true>(job.workspace.vector(shape, to.state()) + first, dim);
       return;
     }
+    Finished finished = Finished::plain(softmax, job.problem.scoring.unit);
+    if (TL_SELDOM(!job.problem.ending.is_plain())) {
+      finished =
+          job.problem.ending.finish(softmax, job.problem.scoring, id.query(job), to.q_head());
+    }
     if (leads_quad && result.lse.data != nullptr) {
-      *result.lse.at<float>(to.token(), to.q_head()) = softmax.lse(job.problem.unit);
+      *result.lse.at<float>(to.token(), to.q_head()) = finished.lse();
     }
     // An empty row gives zeros even if a NaN in V has reached it.
-    const float factor = softmax.normalizer();
+    const float factor = finished.factor;
 #pragma unroll
     for (int i = 2 * kRow; i < kDim / 2; i += 4) {
       o[i] = factor == 0 ? 0.0F : o[i] * factor;
@@ -159,8 +166,7 @@ class Accumulator {
 
   /// Merges the row's stored state into this one.
   template <int kRow>
-  TL_DEVICE void fold(const Job& job, int first) {
-    const Destination to = rows_[kRow].destination;
+  TL_DEVICE void fold(const Job& job, Destination to, int first) {
     Softmax& softmax = progress.softmax[kRow];
     Softmax total;
     if (to.folds() && first_column() == 0) total = job.workspace.softmaxes[to.state()];
@@ -168,7 +174,7 @@ class Accumulator {
     total = {ptx::shuffle(total.max, leader), ptx::shuffle(total.sum, leader)};
     if (!to.folds()) return;
 
-    const Blend blend = softmax.empty() ? Blend{} : total.add(softmax, job.problem.unit);
+    const Blend blend = softmax.empty() ? Blend{} : total.add(softmax, job.problem.scoring.unit);
     softmax = total;
     const float* stored =
         job.workspace.vector(job.problem.shape, to.state()) + first + first_column();
@@ -200,7 +206,7 @@ class Accumulator {
     }
   }
 
-  RowTask rows_[2];
+  const GroupRows& rows_;
 };
 
 }  // namespace trunkline::cuda

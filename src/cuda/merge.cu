@@ -56,15 +56,15 @@ TL_DEVICE void merge(const States& states, const Result& result, int64_t token, 
   for (int base = 0; base < dim; base += kWarpSize * kPerLane) {
     const int first = base + lane_index() * kPerLane;
     float sum[kPerLane] = {};
-    const Softmax total = add_up<kBatch>(states, first, dim - first, sum);
+    const Finished finished = states.finish(add_up<kBatch>(states, first, dim - first, sum));
 #pragma unroll
-    for (float& value : sum) value *= total.normalizer();
+    for (float& value : sum) value = finished.factor == 0 ? 0.0F : value * finished.factor;
     with_element(result.dtype, [&](auto element) {
       using T = decltype(element);
       Packet<T, kPerLane>::round(sum).store(result.out.at<T>(token, head) + first, dim - first);
     });
     if (first == 0 && result.lse.data != nullptr) {
-      *result.lse.at<float>(token, head) = total.lse(states.unit());
+      *result.lse.at<float>(token, head) = finished.lse();
     }
   }
 }
@@ -74,20 +74,28 @@ __global__ void __launch_bounds__(WarpPerVector::kThreads, kBatch == kSmallBatch
     merge_stored(const __grid_constant__ Job job) {
   const Shape& shape = job.problem.shape;
   const uint32_t heads = shape.q_heads;
-  const uint32_t vectors = job.needs_no_merge() ? 0 : job.problem.tokens * heads;
+  const uint32_t vectors = job.needs_no_merge() ? 0 : job.rows_for_merge() * heads;
   const auto first = static_cast<uint32_t>(WarpPerVector::index());
   if (first == 0 && job.q_is_short()) job.work.tally->short_q = job.problem.tokens;
 
-  // The plan is older than the kernel ahead, so the first row can be read while that runs.
-  for (uint32_t i = first; i < vectors; i += ptx::block_count() * WarpPerVector::kWarps) {
-    const Row row = job.row_for_merge(static_cast<int32_t>(i / heads));
-    if (row.is_direct()) continue;
-    follow_prior_kernel();
-    const auto head = static_cast<int32_t>(i % heads);
-    merge<kBatch>(StoredStates{job, row, head}, job.problem.result, row.token, head, shape.v_dim);
+  // The plan is older than the kernel ahead, so the first rows can be read while that runs. Each
+  // lane looks at one, since beside a prefill nearly all have been written.
+  const uint32_t warps = ptx::block_count() * WarpPerVector::kWarps;
+  for (uint32_t base = first; base < vectors; base += kWarpSize * warps) {
+    const uint32_t own = base + lane_index() * warps;
+    uint32_t wanted = ptx::ballot(
+        own < vectors && job.row_for_merge(static_cast<int32_t>(own / heads)).is_left_to_merge());
+    while (wanted != 0) {
+      const uint32_t i = base + take_lowest_bit(wanted) * warps;
+      const Row row = job.row_for_merge(static_cast<int32_t>(i / heads));
+      follow_prior_kernel();
+      const auto head = static_cast<int32_t>(i % heads);
+      merge<kBatch>(StoredStates{job, row, head}, job.problem.result, row.token, head, shape.v_dim);
+    }
   }
   // Even a warp with nothing to do waits: what follows on the stream waits only for this kernel.
   follow_prior_kernel();
+  if (first == 0) job.work.tally->taken = 0;
 }
 
 template <class T>

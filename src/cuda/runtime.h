@@ -22,6 +22,7 @@ struct Hardware {
   int capability;
   int sms;
   int shared_bytes;  ///< the most for one block
+  int cache_bytes;   ///< of the L2
   double peak_bytes_per_ns;
   bool starts_early;  ///< see `Launch`
 };

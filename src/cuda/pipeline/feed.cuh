@@ -28,8 +28,8 @@ class Feed {
     const auto chunking = static_cast<Chunking>(ptx::shuffle(static_cast<int>(task().chunking), 0));
     if (is_last_part_) {
       position_ = Config::origin(rest, chunking);
-      stage_ = ptx::shuffle(task().first_stage, 0);
-      owner_ = ptx::shuffle(task().owner, 0);
+      stage_ = ptx::shuffle(int{task().first_stage}, 0);
+      owner_ = ptx::shuffle(int{task().owner}, 0);
     } else {
       rest.begin = part_.end;
     }
@@ -48,9 +48,15 @@ class Feed {
   TL_DEVICE typename Config::Relay& relay() const { return shared_.relay; }
   TL_DEVICE uint32_t next_relay_parity() { return flip(kRelayBit); }
 
-  /// Once for each part, after its last use of q.
-  TL_DEVICE void finish_with_task() const {
+  TL_DEVICE LaneDestinations destinations() const {
+    return task().rows.destinations(part_, task().chunking);
+  }
+
+  /// Once for each part, after its last use of q and of the rows.
+  TL_DEVICE LaneDestinations finish_with_task() const {
+    const LaneDestinations to = destinations();
     if (is_last_part_) release(shared_.task_empty[group_], 1);
+    return to;
   }
 
   TL_DEVICE bool has_tile() const { return position_ < part_.end; }
@@ -77,8 +83,8 @@ class Feed {
 
   /// For a warp without rows, which leaves the shared memory's bandwidth to the others. It still
   /// waits for each tile, or it could arrive twice in one phase.
-  TL_DEVICE void sit_out(int tile_tokens) {
-    finish_with_task();
+  TL_DEVICE LaneDestinations sit_out(int tile_tokens) {
+    const LaneDestinations nowhere = finish_with_task();
     do {
       const KvSlot tile = next_tile(tile_tokens);
       wait_for_k(tile);
@@ -86,6 +92,7 @@ class Feed {
       wait_for_v(tile);
       release_v(tile);
     } while (has_tile());
+    return nowhere;
   }
 
  private:

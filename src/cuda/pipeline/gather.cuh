@@ -16,14 +16,16 @@ struct RowSource {
 };
 
 /// Fills `count` rows, at most kMaxCount, from `first_row`, a multiple of 8, with those of the
-/// lanes from `first_lane`. The copies may still be in flight on return.
+/// lanes from `first_lane`. The copies may still be in flight on return. FP8 goes to every other
+/// panel, which leaves it room to grow.
 ///
 /// Eight lanes take a row, so an instruction moves four whole cache lines, and one exchange of
 /// addresses serves all the panels.
-template <int kMaxCount, int kRows, int kColumns>
+template <int kMaxCount, bool kIsFp8, int kRows, int kColumns>
 TL_DEVICE void gather(Tile<kRows, kColumns>& tile, int first_row, int count,
                       const RowSource& source, int first_lane) {
   constexpr int kRowLanes = kPanelColumns / kPacketColumns;
+  constexpr int kSpread = kIsFp8 ? 2 : 1;
   using Piece = Packet<uint16_t, kPacketColumns>;
   const int packet = lane_index() % kRowLanes;
   const int own_row = lane_index() / kRowLanes;
@@ -40,27 +42,27 @@ TL_DEVICE void gather(Tile<kRows, kColumns>& tile, int first_row, int count,
     uint16_t* to =
         tile.packet_at(base % 8 + own_row, packet) + (first_row + base / 8 * 8) * kPanelColumns;
 #pragma unroll
-    for (int column = 0; column < kColumns; column += kPanelColumns) {
+    for (int column = 0; column * kSpread < kColumns; column += kPanelColumns) {
       const bool exists =
           (present >> base & 1) != 0 && column + packet * kPacketColumns < source.dim;
-      copy(to + column * kRows, from + column, exists);
+      copy(to + column * kSpread * kRows, from + column, exists);
     }
   };
   constexpr int kStepRows = kWarpSize / kRowLanes;
-  if (source.aligned) {
+  if (kIsFp8 || source.aligned) {
 #pragma unroll
     for (int base = 0; base < kMaxCount; base += kStepRows) {
       step(base, [](uint16_t* to, const uint16_t* from, bool exists) {
         ptx::copy_16_bytes(to, from, exists);
       });
     }
-    return;
-  }
+  } else {
 #pragma unroll 1
-  for (int base = 0; base < kMaxCount; base += kStepRows) {
-    step(base, [](uint16_t* to, const uint16_t* from, bool exists) {
-      *reinterpret_cast<Piece*>(to) = exists ? Piece::load(from, kPacketColumns) : Piece{};
-    });
+    for (int base = 0; base < kMaxCount; base += kStepRows) {
+      step(base, [](uint16_t* to, const uint16_t* from, bool exists) {
+        *reinterpret_cast<Piece*>(to) = exists ? Piece::load(from, kPacketColumns) : Piece{};
+      });
+    }
   }
 }
 

@@ -7,10 +7,6 @@
 
 namespace trunkline::cuda {
 
-constexpr int kGroupWarps = 4;
-constexpr int kGroupThreads = kGroupWarps * kWarpSize;
-constexpr int kGroupRows = kGroupWarps * kWarpRows;
-
 /// A stage is filled a strip of this many tokens at a time.
 constexpr int kStripRows = plan::kTileAlignment;
 
@@ -43,6 +39,7 @@ struct Ring {
   static constexpr int kMathGroups = math_groups;
   static constexpr int kNarrowHeads = narrow_heads;
   static constexpr int kThreads = (1 + kMathGroups) * kGroupThreads;
+  static constexpr bool kMultipliesFp8 = false;  ///< if not, FP8 is widened as it is loaded
   using Relay = NoRelay;
 
   TL_INLINE static constexpr int tile_tokens(bool narrow) {

@@ -3,10 +3,13 @@
 // A stage is filled in strips of 16 tokens. `Config::Boxes` takes those that it can load in one
 // piece. The others are gathered row by row, with zeros for the tokens outside the item: masking
 // their scores would not do, since that memory may hold NaN, and 0 x NaN is NaN.
+//
+// FP8 comes the same way, and the loader converts it in the stage before it passes that on.
 #pragma once
 
 #include "cuda/pipeline/block.cuh"
 #include "cuda/pipeline/gather.cuh"
+#include "cuda/pipeline/widen.cuh"
 
 namespace trunkline::cuda {
 
@@ -24,13 +27,15 @@ struct StageRows {
     return first_position + static_cast<int32_t>(item.narrow ? row % kNarrowTokens : row);
   }
   TL_DEVICE int32_t head(uint32_t row) const {
-    return item.heads.begin + static_cast<int32_t>(item.narrow ? row / kNarrowTokens : 0);
+    return static_cast<int32_t>(
+        params.repeats.quotient(item.heads.begin + (item.narrow ? row / kNarrowTokens : 0)));
   }
   TL_DEVICE int32_t page(uint32_t row) const {
-    return params.job.work.pages[item.table + params.page_size.quotient(position(row))];
+    return params.job.work
+        .pages[item.table + params.page_size.quotient(position(row) + item.shift)];
   }
   TL_DEVICE int32_t offset(uint32_t row) const {
-    return static_cast<int32_t>(params.page_size.remainder(position(row)));
+    return static_cast<int32_t>(params.page_size.remainder(position(row) + item.shift));
   }
 
   /// A bit for each strip that some warp will read.
@@ -42,7 +47,7 @@ struct StageRows {
 /// `Boxes` for a GPU without TMA.
 struct NoBoxes {
   template <class Rows>
-  TL_DEVICE NoBoxes(const BlockParams& /*params*/, const Rows& /*rows*/) {}
+  TL_DEVICE NoBoxes(const BlockParams& /*params*/, const Rows& /*rows*/, bool /*is_fp8*/) {}
 
   /// A bit for each strip that it loads.
   TL_DEVICE static uint32_t strips() { return 0; }
@@ -54,22 +59,18 @@ struct NoBoxes {
   }
 };
 
-template <class Config>
+template <class T, class Config, bool kIsFp8>
 class KvLoader {
  public:
   using Params = typename Config::Params;
 
-  TL_DEVICE static int count(const Params& params) {
-    return Config::stages(params) % kMaxKvLoaders == 0 ? kMaxKvLoaders : 2;
-  }
-
   TL_DEVICE KvLoader(const Params& params, Shared<Config>& shared, int index)
-      : params_(params), shared_(shared), stage_(index) {}
+      : params_(params), shared_(shared), landed_(shared.landed[index]), stage_(index) {}
 
   TL_DEVICE void run(Range items) {
-    const int loaders = count(params_);
+    const int loaders = count_kv_loaders<Config>(params_);
     const int stages = Config::stages(params_);
-    for_each_item<Config>(params_, items, [&](const WorkItem& item, int owner, int first_stage) {
+    for_each_item(params_, shared_, items, [&](const WorkItem& item, int owner, int first_stage) {
       const int tokens = Config::tile_tokens(item.narrow);
       const int first_tile = stage_ - first_stage + (stage_ < first_stage ? stages : 0);
       for (int32_t position = Config::origin(item.tokens, item.chunking) + first_tile * tokens;
@@ -102,9 +103,9 @@ class KvLoader {
     }
   };
 
-  TL_DEVICE void load(const Rows& rows, int owner) const {
+  TL_DEVICE void load(const Rows& rows, int owner) {
     // All the page ids are asked for at once, and arrive while the stage is still in use.
-    const typename Config::Boxes boxes(params_, rows);
+    const typename Config::Boxes boxes(params_, rows, kIsFp8);
     const uint32_t gathered = rows.wanted_strips() & ~boxes.strips();
     LanePages pages;
 #pragma unroll
@@ -116,17 +117,44 @@ class KvLoader {
     }
 
     const auto fill = [&](auto& tile, Channel<Config>& channel, Half half) {
-      ptx::Barrier& full = channel.full[owner][stage_];
+      ptx::Barrier& arrived = converts(half) ? landed(half) : channel.full[owner][stage_];
       ptx::wait(channel.empty[stage_], parity_);
       if (gathered != 0) {
         gather_strips(tile, half, rows, gathered, pages);
-        ptx::hold_for_copies(full);
+        ptx::hold_for_copies(arrived);
       }
       ptx::sync_warp();
-      boxes.start(tile, half, full);
+      boxes.start(tile, half, arrived);
     };
-    fill(shared_.stages[stage_].k, shared_.k_channel, Half::k);
-    fill(shared_.stages[stage_].v, shared_.v_channel, Half::v);
+    auto& stage = shared_.stages[stage_];
+    fill(stage.k, shared_.k_channel, Half::k);
+    fill(stage.v, shared_.v_channel, Half::v);
+    if constexpr (converts(Half::k))
+      convert(stage.k, Half::k, rows, shared_.k_channel.full[owner][stage_]);
+    if constexpr (converts(Half::v))
+      convert(stage.v, Half::v, rows, shared_.v_channel.full[owner][stage_]);
+    landed_parity_ ^= 1;
+  }
+
+  TL_DEVICE static constexpr bool converts(Half half) {
+    return kIsFp8 && (half == Half::v || !Config::kMultipliesFp8);
+  }
+
+  TL_DEVICE ptx::Barrier& landed(Half half) const { return landed_[static_cast<int>(half)]; }
+
+  template <class KvTile>
+  TL_DEVICE void convert(KvTile& tile, Half half, const Rows& rows, ptx::Barrier& full) const {
+    ptx::wait(landed(half), landed_parity_);
+    if constexpr (Config::kMultipliesFp8) {
+      Config::transpose(tile);
+    } else {
+      const int count = ptx::count_bits(rows.wanted_strips());
+#pragma unroll 1
+      for (int strip = 0; strip < count; ++strip) widen_strip<T>(tile, strip * kStripRows);
+    }
+    Config::finish_reading();
+    ptx::sync_warp();
+    if (lane_index() == 0) ptx::arrive(full);
   }
 
   template <class KvTile>
@@ -134,7 +162,7 @@ class KvLoader {
                                LanePages pages) const {
     const Problem& problem = params_.job.problem;
     const PagedArray& cache = half == Half::k ? problem.k : problem.v;
-    const int dim = half == Half::k ? params_.k_columns : problem.shape.v_dim;
+    const int dim = half == Half::k ? params_.k_columns : params_.v_columns;
 #pragma unroll 1
     for (int first_row = 0; strips != 0; first_row += kWarpSize) {
       const int row = first_row + lane_index();
@@ -145,13 +173,16 @@ class KvLoader {
                              ptx::ballot(page != kNoPage), dim, params_.kv_aligned};
 #pragma unroll 1
       for (int lane = 0; lane < kWarpSize; lane += kStripRows, strips >>= 1) {
-        if ((strips & 1) != 0) gather<kStripRows>(tile, first_row + lane, kStripRows, source, lane);
+        if ((strips & 1) != 0)
+          gather<kStripRows, kIsFp8>(tile, first_row + lane, kStripRows, source, lane);
       }
     }
   }
 
   const Params& params_;
   Shared<Config>& shared_;
+  ptx::Barrier* landed_;
+  uint32_t landed_parity_ = 0;
   int stage_;
   uint32_t parity_ = 1;  // a fresh stage counts as emptied
 };

@@ -13,11 +13,17 @@ namespace trunkline::cuda {
 template <class T, class Config>
 class LatentMmaLoop {
  public:
-  TL_DEVICE LatentMmaLoop(Feed<Config>& feed, const LaneRows& rows, uint32_t thread)
-      : feed_(feed), state_(rows), warp_(thread / kWarpSize), lane_(thread % kWarpSize) {}
+  TL_DEVICE LatentMmaLoop(Feed<Config>& feed, uint32_t thread)
+      : feed_(feed),
+        state_(feed.task().rows),
+        warp_(thread / kWarpSize),
+        lane_(thread % kWarpSize) {}
 
   TL_DEVICE void run(const BlockParams& params) {
-    if (!state_.is_wanted()) return feed_.sit_out(kTokens);
+    if (!feed_.destinations().is_wanted()) {
+      feed_.sit_out(kTokens);
+      return;
+    }
     load_queries();
     do {
       const KvSlot tile = feed_.next_tile(kTokens);
@@ -32,10 +38,9 @@ class LatentMmaLoop {
                              i * kMmaStep);
       }
       add_up_across_warps(s, tile);
-      if (!feed_.has_tile()) feed_.finish_with_task();
 
       uint32_t p[kTokens / 4];
-      state_.absorb(s, tile.position, params.job.problem);
+      state_.absorb(s, tile.position, params.job);
       state_.round_weights(s, p);
       state_.rescale();
       Products::add_values(state_.o, p, latent, in_own_columns(rows_place(), kTokens));
@@ -44,7 +49,8 @@ class LatentMmaLoop {
       feed_.release_v(tile);
     } while (feed_.has_tile());
 
-    state_.store(params.job, static_cast<int>(warp_) * kColumns, [&] { meet(); });
+    state_.store(params.job, feed_.finish_with_task(), static_cast<int>(warp_) * kColumns,
+                 [&] { meet(); });
   }
 
  private:

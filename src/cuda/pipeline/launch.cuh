@@ -16,7 +16,20 @@ auto with_config(const Shape& shape, Visit visit) {
   return dim <= 192 ? visit(Separate<192>{}) : visit(Separate<256>{});
 }
 
-inline BlockParams block_params(const Job& job) {
+inline BlockParams block_params(Job job) {
+  Problem& problem = job.problem;
+  const Shape& shape = problem.shape;
+  const int kv_per_column = 2 / bytes_of(shape.kv_dtype);
+  const int q_per_column = 2 / bytes_of(shape.q_dtype);
+  for (PagedArray* cache : {&problem.k, &problem.v}) {
+    for (int64_t* stride : {&cache->page_stride, &cache->token_stride, &cache->head_stride})
+      *stride /= kv_per_column;
+  }
+  for (TokenArray* q : {&problem.q, &problem.qv}) {
+    for (int64_t* stride : {&q->sequence_gap, &q->token_stride, &q->head_stride})
+      *stride /= q_per_column;
+  }
+
   const auto is_aligned = [](const void* data, int64_t strides_or_ed) {
     return reinterpret_cast<uintptr_t>(data) % 16 == 0 && strides_or_ed % kPacketColumns == 0;
   };
@@ -24,14 +37,17 @@ inline BlockParams block_params(const Job& job) {
     return is_aligned(cache.data, cache.page_stride | cache.token_stride | cache.head_stride);
   };
   const auto is_aligned_q = [&](const TokenArray& q) {
-    return is_aligned(q.data, q.token_stride | q.head_stride);
+    return is_aligned(q.data, q.sequence_gap | q.token_stride | q.head_stride);
   };
-  const Problem& problem = job.problem;
   return {.job = job,
-          .page_size = Divisor(problem.shape.page_size),
-          .group = Divisor(problem.shape.group()),
+          .page_size = Divisor(shape.page_size),
+          .group = Divisor(shape.group()),
+          .repeats = Divisor(shape.repeats),
           // Without a rotary part, K is the first few columns of V, and meets zeros in Q.
-          .k_columns = greater(problem.shape.k_dim(), kPacketColumns),
+          .k_columns = greater(shape.k_dim() / kv_per_column, kPacketColumns),
+          .v_columns = shape.v_dim / kv_per_column,
+          .q_columns = shape.k_dim() / q_per_column,
+          .qv_columns = shape.v_dim / q_per_column,
           .kv_aligned = is_aligned_cache(problem.k) && is_aligned_cache(problem.v),
           .q_aligned = is_aligned_q(problem.q) && is_aligned_q(problem.qv)};
 }
@@ -66,8 +82,8 @@ plan::CostModel cost_model(const Shape& shape, const Hardware& hardware, const S
     narrow.least_rows = kWarpRows * 5 / 4;
     wide.max_rows = wide.least_rows = kGroupRows;
     if (!Config::kHasWideLoop) wide = narrow;
-  } else if (2 * shape.kv_heads <= Config::kNarrowHeads) {
-    narrow.max_rows = 0;  // most of its warps, and of its stage, would lie idle
+  } else if (Config::kMultipliesFp8 || 2 * shape.kv_heads <= Config::kNarrowHeads) {
+    narrow.max_rows = 0;  // it has none, or most of its warps and of its stage would lie idle
   }
 
   const double crowded_bytes_per_ns = 0.9 * hardware.peak_bytes_per_ns / hardware.sms;
@@ -85,7 +101,8 @@ plan::CostModel cost_model(const Shape& shape, const Hardware& hardware, const S
           .hidden_rows = Config::kMathGroups == 1 ? 0
                          : Config::kIsLatent      ? kWarpRows
                                                   : kGroupRows,
-          .max_gang = 4};
+          .max_gang = 4,
+          .cache_bytes = hardware.cache_bytes / 3};
 }
 
 }  // namespace trunkline::cuda

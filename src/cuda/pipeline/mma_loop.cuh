@@ -17,18 +17,17 @@ class MmaLoop {
                     Accumulator<T, Config::kDim>& state, uint32_t thread)
       : feed_(feed), state_(state), warp_(thread / kWarpSize), lane_(thread % kWarpSize) {}
 
-  TL_DEVICE void run(const BlockParams& params) {
-    if (!state_.is_wanted()) return feed_.sit_out(kTokens);
+  TL_DEVICE LaneDestinations run(const BlockParams& params) {
+    if (!feed_.destinations().is_wanted()) return feed_.sit_out(kTokens);
     do {
       const KvSlot tile = feed_.next_tile(kTokens);
       float s[kTokens / 2] = {};
       add_scores(s, feed_.wait_for_k(tile));
       Config::finish_reading();
       feed_.release_k(tile);
-      if (!feed_.has_tile()) feed_.finish_with_task();
 
       uint32_t p[kTokens / 4];
-      state_.absorb(s, tile.position, params.job.problem);
+      state_.absorb(s, tile.position, params.job);
       state_.round_weights(s, p);
       state_.rescale();
       Products::add_values(state_.o, p, feed_.wait_for_v(tile),
@@ -36,6 +35,7 @@ class MmaLoop {
       Config::finish_reading();
       feed_.release_v(tile);
     } while (feed_.has_tile());
+    return feed_.finish_with_task();
   }
 
  private:

@@ -33,12 +33,11 @@ template <int kDim>
 struct Latent : OnAmpere<LatentGeometry<kDim, kDim <= 256 ? 32 : 16, 6, false>> {};
 
 template <class T, class Config>
-TL_DEVICE void attend_part(const Params& params, Feed<Config>& feed, const LaneRows& rows,
-                           uint32_t thread) {
+TL_DEVICE void attend_part(const Params& params, Feed<Config>& feed, uint32_t thread) {
   if constexpr (Config::kIsLatent) {
-    LatentMmaLoop<T, Config>(feed, rows, thread).run(params);
+    LatentMmaLoop<T, Config>(feed, thread).run(params);
   } else {
-    attend_separate<T, MmaLoop<T, Config, false>>(params, feed, rows, thread);
+    attend_separate<T, MmaLoop<T, Config, false>>(params, feed, thread);
   }
 }
 
@@ -49,23 +48,22 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   shared.init_barriers(ptx::thread_index());
   follow_prior_kernel();
   const Range items = own_items(params.job);
-  if (items.empty()) return;
+  if (!has_work(params.job, items)) return;
   ptx::sync_block();
 
   const int warp = warp_index();
   if (warp >= kGroupWarps) {
-    do_math(params, shared, warp, [&](Feed<Config>& feed, const LaneRows& rows, uint32_t thread) {
-      attend_part<T>(params, feed, rows, thread);
-    });
+    do_math(params, shared, warp,
+            [&](Feed<Config>& feed, uint32_t thread) { attend_part<T>(params, feed, thread); });
   } else {
-    do_loads(params, shared, items, warp);
+    do_loads<T>(params, shared, items, warp);
   }
 }
 
 template <class Config>
 auto* kernel_for(const Shape& shape) {
-  return shape.kv_dtype == DType::bfloat16 ? attend_kernel<Bf16, Config>
-                                           : attend_kernel<Fp16, Config>;
+  return shape.out_dtype() == DType::bfloat16 ? attend_kernel<Bf16, Config>
+                                              : attend_kernel<Fp16, Config>;
 }
 
 template <class Config>

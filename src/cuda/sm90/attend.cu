@@ -3,6 +3,7 @@
 #include "cuda/pipeline/launch.cuh"
 #include "cuda/pipeline/roles.cuh"
 #include "cuda/sm90/boxes.cuh"
+#include "cuda/sm90/fp8_loop.cuh"
 #include "cuda/sm90/latent_wgmma_loop.cuh"
 #include "cuda/sm90/tensor_map.h"
 #include "cuda/sm90/wgmma_loop.cuh"
@@ -34,17 +35,36 @@ struct Latent : OnHopper<LatentGeometry<kDim, 32, kDim <= 256 ? 6 : 4, true>> {
   using Relay = WeightRelay<32>;
 };
 
+/// As 16-bit columns, its rows are half as wide. V's tile has room for its transpose too.
+struct AllFp8 : OnHopper<SeparateGeometry<kFp8Dim / 2, kFp8Tokens, 3, 2>> {
+  static constexpr bool kMultipliesFp8 = true;
+  static constexpr int kDim = kFp8Dim;
+  using VTile = Tile<kFp8Tokens, kFp8Dim>;
+
+  TL_DEVICE static void transpose(VTile& tile) { transpose_values(tile); }
+};
+
+/// Narrower heads are bound by the softmax, and wider ones lack the registers for a tile's sums.
+template <class Visit>
+auto with_hopper_config(const Shape& shape, Visit visit) {
+  const int dim = greater(shape.qk_dim, shape.v_dim);
+  const bool suits_fp8 =
+      shape.q_dtype == DType::float8_e4m3 && !shape.latent && dim > kFp8Dim / 2 && dim <= kFp8Dim;
+  return suits_fp8 ? visit(AllFp8{}) : with_config<Separate, Latent>(shape, visit);
+}
+
 template <class T, class Config>
-TL_DEVICE void attend_part(const Params& params, Feed<Config>& feed, const LaneRows& rows,
-                           uint32_t thread) {
-  if constexpr (!Config::kIsLatent) {
-    attend_separate<T, WgmmaLoop<T, Config>>(params, feed, rows, thread);
+TL_DEVICE void attend_part(const Params& params, Feed<Config>& feed, uint32_t thread) {
+  if constexpr (Config::kMultipliesFp8) {
+    Fp8Loop<Config>(params, feed, thread).run();
+  } else if constexpr (!Config::kIsLatent) {
+    attend_separate<T, WgmmaLoop<T, Config>>(params, feed, thread);
   } else if (feed.is_narrow()) {
-    LatentMmaLoop<T, Config>(feed, rows, thread).run(params);
+    LatentMmaLoop<T, Config>(feed, thread).run(params);
   } else if (feed.group() == 0) {
-    LatentLeader<T, Config>(params, feed, rows, thread).run();
+    LatentLeader<T, Config>(params, feed, thread).run();
   } else {
-    LatentFollower<T, Config>(params, feed, rows, thread).run();
+    LatentFollower<T, Config>(params, feed, thread).run();
   }
 }
 
@@ -59,51 +79,51 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   }
   follow_prior_kernel();
   const Range items = own_items(params.job);
-  if (items.empty()) return;
+  if (!has_work(params.job, items)) return;
   ptx::fence_async_proxy();
   ptx::sync_block();
 
   const int warp = warp_index();
   if (warp >= kGroupWarps) {
     ptx::grow_registers<kMathRegisters>();
-    do_math(params, shared, warp, [&](Feed<Config>& feed, const LaneRows& rows, uint32_t thread) {
-      attend_part<T>(params, feed, rows, thread);
-    });
+    do_math(params, shared, warp,
+            [&](Feed<Config>& feed, uint32_t thread) { attend_part<T>(params, feed, thread); });
   } else {
     ptx::shrink_registers<kLoaderRegisters>();
-    do_loads(params, shared, items, warp);
+    do_loads<T>(params, shared, items, warp);
   }
 }
 
 template <class Config>
 auto* kernel_for(const Shape& shape) {
   static_assert(sizeof(Shared<Config>) <= 227 * 1024);
-  return shape.kv_dtype == DType::bfloat16 ? attend_kernel<Bf16, Config>
-                                           : attend_kernel<Fp16, Config>;
+  if constexpr (!Config::kMultipliesFp8) {
+    if (shape.out_dtype() == DType::float16) return attend_kernel<Fp16, Config>;
+  }
+  return attend_kernel<Bf16, Config>;
 }
 
 plan::CostModel prepare(const Shape& shape, const Hardware& hardware) {
-  return with_config<Separate, Latent>(shape, [&]<class Chosen>(Chosen) {
+  return with_hopper_config(shape, [&]<class Chosen>(Chosen) {
     allow_shared_bytes(kernel_for<Chosen>(shape), sizeof(Shared<Chosen>));
     return cost_model<Chosen>(shape, hardware,
                               {.narrow_flops_per_ns = 2000,
-                               .wide_flops_per_ns = 4700,
+                               .wide_flops_per_ns = Chosen::kMultipliesFp8 ? 7000 : 4700,
                                .bytes_per_ns = 55,
                                .wide_row_multiple = kGroupRows});
   });
 }
 
 void attend(const Job& job, const Hardware& hardware, cudaStream_t stream) {
-  const Problem& problem = job.problem;
+  Params params{block_params(job), false, {}, {}};
+  const Problem& problem = params.job.problem;
   const Shape& shape = problem.shape;
-  Params params{block_params(job), false, false, {}, {}};
   params.has_maps =
       params.kv_aligned && shape.page_size >= kStripRows &&
       describe_cache(params.k_map, problem.k, shape, params.k_columns, kPanelColumns, kStripRows) &&
-      describe_cache(params.v_map, problem.v, shape, shape.v_dim, kPanelColumns, kStripRows);
-  params.only_edges_gathered = params.has_maps && shape.page_size % kStripRows == 0;
+      describe_cache(params.v_map, problem.v, shape, params.v_columns, kPanelColumns, kStripRows);
 
-  with_config<Separate, Latent>(shape, [&]<class Chosen>(Chosen) {
+  with_hopper_config(shape, [&]<class Chosen>(Chosen) {
     launch(kernel_for<Chosen>(shape),
            {hardware.sms, Chosen::kThreads, sizeof(Shared<Chosen>), hardware.starts_early}, stream,
            params);

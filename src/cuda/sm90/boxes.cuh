@@ -9,7 +9,6 @@ namespace trunkline::cuda::sm90 {
 
 struct Params : BlockParams {
   bool has_maps;
-  bool only_edges_gathered;  ///< TMA can load every strip that lies wholly inside an item
   CUtensorMap k_map;
   CUtensorMap v_map;
 };
@@ -17,8 +16,10 @@ struct Params : BlockParams {
 /// wgmma sees what cp.async wrote only after a fence, which tiles that came wholly by TMA can skip.
 class GatherFence {
  public:
-  TL_DEVICE GatherFence(const Params& params, Range part)
-      : boxed_(params.only_edges_gathered ? part : Range{}) {}
+  template <class Feed>
+  TL_DEVICE GatherFence(const Params& params, const Feed& feed)
+      : boxed_(params.has_maps && ptx::ballot(feed.task().has_whole_strips) != 0 ? feed.part()
+                                                                                 : Range{}) {}
 
   TL_DEVICE void before_reading(int32_t position, int tokens) const {
     if (!boxed_.covers({position, position + tokens})) ptx::fence_async_proxy();
@@ -33,8 +34,8 @@ template <int kStrips>
 class Boxes {
  public:
   template <class Rows>
-  TL_DEVICE Boxes(const Params& params, const Rows& rows)
-      : params_(params), is_reread_(rows.item.is_reread) {
+  TL_DEVICE Boxes(const Params& params, const Rows& rows, bool is_fp8)
+      : params_(params), spread_(is_fp8 ? 2 : 1), is_reread_(rows.item.is_reread) {
     const int strip = lane_index() % kStrips;
     const int row = strip * kStripRows;
     const int32_t position = rows.position(row);
@@ -48,7 +49,8 @@ class Boxes {
       offset_ = rows.offset(row);
       is_box = params.job.problem.shape.page_size - offset_ >= kStripRows;
     }
-    const bool is_wanted = (rows.wanted_strips() >> strip & 1) != 0;
+    const bool is_wanted =
+        (rows.wanted_strips() >> strip & 1) != 0 && lane_index() / kStrips % spread_ == 0;
     lanes_ = ptx::ballot(is_wanted && is_box);
   }
 
@@ -66,12 +68,13 @@ class Boxes {
     // A stream of K and V would otherwise push the plan and the states out of the cache.
     ptx::copy_box(tile.panels[panel][lane % kStrips * kStripRows],
                   half == Half::k ? params_.k_map : params_.v_map,
-                  {panel * kPanelColumns, offset_, head_, page_}, full,
+                  {panel / spread_ * kPanelColumns, offset_, head_, page_}, full,
                   is_reread_ ? ptx::Reuse::likely : ptx::Reuse::none);
   }
 
  private:
   const Params& params_;
+  int spread_;  // FP8 goes to every other panel
   bool is_reread_;
   int32_t head_;
   int32_t page_;

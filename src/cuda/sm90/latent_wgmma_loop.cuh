@@ -61,9 +61,12 @@ class WeightRelay {
 template <class T, class Config, int kFirst, int kColumns>
 class LatentColumns {
  public:
-  TL_DEVICE LatentColumns(const Params& params, Feed<Config>& feed, const LaneRows& rows,
-                          uint32_t thread)
-      : params_(params), feed_(feed), state_(rows), thread_(thread), fence_(params, feed.part()) {}
+  TL_DEVICE LatentColumns(const Params& params, Feed<Config>& feed, uint32_t thread)
+      : params_(params),
+        feed_(feed),
+        state_(feed.task().rows),
+        thread_(thread),
+        fence_(params, feed) {}
 
  protected:
   static constexpr int kFirstPairBarrier = 3;  // after those of the narrow loop
@@ -82,8 +85,8 @@ class LatentColumns {
     feed_.release_v(tile);
   }
 
-  TL_DEVICE void store() {
-    state_.store(params_.job, kFirst, [&] {
+  TL_DEVICE void store(const LaneDestinations& to) {
+    state_.store(params_.job, to, kFirst, [&] {
       ptx::sync_some(kFirstPairBarrier + static_cast<int>(thread_) / kWarpSize, 2 * kWarpSize);
     });
   }
@@ -109,12 +112,12 @@ class LatentLeader : LatentColumns<T, Config, 0, kLeaderColumns<Config>> {
   using Base::Base;
 
   TL_DEVICE void run() {
-    const Problem& problem = this->params_.job.problem;
+    const Job& job = this->params_.job;
     hold_queries();
     KvSlot tile = feed_.next_tile(kTokens);
     start_scores(tile);
     finish_scores<0>(tile);
-    state_.absorb(s_, tile.position, problem);
+    state_.absorb(s_, tile.position, job);
     put_weights();
 
     while (feed_.has_tile()) {
@@ -124,7 +127,7 @@ class LatentLeader : LatentColumns<T, Config, 0, kLeaderColumns<Config>> {
       finish_scores<1>(next);
       // Only now, so that the follower's product falls into the softmax and not into the scores.
       feed_.relay().send(thread_);
-      state_.absorb(s_, next.position, problem);
+      state_.absorb(s_, next.position, job);
       keep_softmax_ahead(s_, feed_, tile);
       this->finish_values(tile);
       state_.rescale_if_needed();
@@ -133,10 +136,10 @@ class LatentLeader : LatentColumns<T, Config, 0, kLeaderColumns<Config>> {
     }
 
     feed_.relay().send(thread_);
-    feed_.finish_with_task();
+    const LaneDestinations to = feed_.finish_with_task();
     this->start_values(tile);
     this->finish_values(tile);
-    this->store();
+    this->store(to);
   }
 
  private:
@@ -211,12 +214,11 @@ class LatentFollower
       feed_.relay().take(thread_, feed_.next_relay_parity(), p_, state_.progress);
       // The weights show that the leader is done with this tile's K and, after the last, with Q.
       feed_.release_k(tile);
-      if (!feed_.has_tile()) feed_.finish_with_task();
       state_.rescale_if_needed();
       this->start_values(tile);
       this->finish_values(tile);
     } while (feed_.has_tile());
-    this->store();
+    this->store(feed_.finish_with_task());
   }
 };
 

@@ -8,7 +8,7 @@ bool describe_cache(CUtensorMap& map, const PagedArray& cache, const Shape& shap
                     int box_columns, int box_tokens) {
   static const auto encode = TL_FROM_DRIVER(cuTensorMapEncodeTiled);
   constexpr int64_t kElementBytes = 2;
-  const int64_t sizes[] = {dim, shape.page_size, shape.kv_heads, shape.pages};
+  const int64_t sizes[] = {dim, shape.page_size, shape.cache_heads(), shape.pages};
   const int64_t strides[] = {1, cache.token_stride, cache.head_stride, cache.page_stride};
 
   cuuint64_t extents[4] = {static_cast<cuuint64_t>(dim)};

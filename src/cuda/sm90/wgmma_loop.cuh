@@ -22,16 +22,15 @@ class WgmmaLoop {
  public:
   TL_DEVICE WgmmaLoop(const Params& params, Feed<Config>& feed, Accumulator<T, Config::kDim>& state,
                       uint32_t /*thread*/)
-      : feed_(feed), state_(state), fence_(params, feed.part()) {}
+      : feed_(feed), state_(state), fence_(params, feed) {}
 
   /// One tile's softmax runs while the tensor cores multiply the values of the tile before.
-  TL_DEVICE void run(const Params& params) {
-    const Problem& problem = params.job.problem;
+  TL_DEVICE LaneDestinations run(const Params& params) {
     ptx::fence_async_proxy();  // Q was gathered
     KvSlot tile = feed_.next_tile(kTokens);
     start_scores(tile);
     finish_scores<0>(tile);
-    state_.absorb(s_, tile.position, problem);
+    state_.absorb(s_, tile.position, params.job);
     state_.round_weights(s_, p_);
 
     while (feed_.has_tile()) {
@@ -39,7 +38,7 @@ class WgmmaLoop {
       start_scores(next);
       start_values(tile);
       finish_scores<1>(next);
-      state_.absorb(s_, next.position, problem);
+      state_.absorb(s_, next.position, params.job);
       keep_softmax_ahead(s_, feed_, tile);
       finish_values(tile);
       state_.rescale();
@@ -47,9 +46,10 @@ class WgmmaLoop {
       tile = next;
     }
 
-    feed_.finish_with_task();
+    const LaneDestinations to = feed_.finish_with_task();
     start_values(tile);
     finish_values(tile);
+    return to;
   }
 
  private:

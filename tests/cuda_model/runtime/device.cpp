@@ -24,6 +24,8 @@ int attribute_of(const Machine& machine, cudaDeviceAttr attribute) {
       return 2'619'000;  // kHz, as on an H100
     case cudaDevAttrGlobalMemoryBusWidth:
       return 40 * machine.sms;  // an H100's bits per SM, so that the planner weighs costs as there
+    case cudaDevAttrL2CacheSize:
+      return machine.sms * 384 * 1024;
     case cudaDevAttrComputeCapabilityMajor:
       return machine.major;
     case cudaDevAttrComputeCapabilityMinor:
