@@ -3,6 +3,8 @@
 `results` is (out, lse, return_lse), as the caller gave them.
 """
 
+from __future__ import annotations  # or each call would evaluate those of its inner functions
+
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -5,6 +5,8 @@ The public calls come here by themselves while PyTorch traces them, in place of 
 call.
 """
 
+from __future__ import annotations  # PyTorch cannot trace the `|` in those of inner functions
+
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -9,6 +9,7 @@ import torch
 
 import trunkline as tl
 from batches import make_batch, make_latent_batch
+from formula import draw, rotary_tables
 from tensors import to_torch
 from trunkline import torch_ops  # noqa: F401 (registers the operators)
 from trunkline._arrays import KINDS
@@ -81,6 +82,97 @@ def test_options_and_tables_of_every_kind_arrive(device, options):
         return tl.paged_attention(*layer, table, lengths, cu_seqlens_q=[0, 1, 1, 5], **options)
 
     assert_same(compiled(attend)(*batch.layer), attend(*batch.layer))
+
+
+def test_masks_scores_and_fp8_arrive(device):
+    def fp32(*shape):
+        return 0.5 + draw(*shape, dtype=torch.float32, device=device).abs()
+
+    q, k, v = (draw(2, 9, n, 64, seed=n, device=device).to(torch.float8_e4m3fn) for n in (4, 2, 2))
+    mask = {"window": (3, 0), "sink_tokens": 1, "attention_chunk": 6, "pack_gqa": False}
+    batch = {"seqused_q": [3, 4], "left_pad": [1, 0], "batch_index": [1, 1]}
+    scores = {"softcap": 2, "alibi_slopes": fp32(4), "sink_logits": fp32(4), "q_scale": fp32(2, 2)}
+    scores |= {"k_scale": 0.5, "v_scale": fp32(), "tree_mask": fp32(2, 9, 9) > 0.7}
+
+    def attend(plan, q, k, v, lse):
+        starts = {"cu_seqlens_q": [0, 4, 9], "cu_seqlens_k": [0, 7, 9]}
+        plan.update(None, [9, 8], **batch)
+        return (
+            tl.attention(q, k, v, seqused_k=[9, 8], **batch, **mask, **scores, lse=lse.mT),
+            tl.attention(q[0], k[0], v[0], **starts, return_lse=True),
+            tl.paged_attention(q, k, v, None, None, **mask, **scores),
+            plan.run(q, k, v, **scores),
+        )
+
+    def results(function):
+        lse = torch.zeros(2, 4, 9, device=device)
+        return function(tl.plan(q, k, v, None, None, **mask), q, k, v, lse), lse
+
+    assert_same(results(compiled(attend)), results(attend))
+
+
+def test_rotate_and_the_options_of_append_arrive(device):
+    tables, positions = rotary_tables(device=device), torch.tensor([5, 1, 7], device=device)
+
+    def write(k, pool):
+        rotary = {**tables, "positions": positions, "rotary_interleaved": True}
+        scale = k[0, :, 0].float().abs()
+        tl.append(k, -k, pool[0], pool[1], positions, k_scale=scale, v_scale=0.5, **rotary)
+        tl.rotate(k[:, 1:], **rotary, out=k[:, 1:])
+        return tl.rotate(k, **rotary)
+
+    def results(function):
+        k, pool = draw(3, 2, 64, device=device), draw(2, 1, 8, 2, 64, device=device)
+        pool = pool.to(torch.float8_e4m3fn)
+        return function(k, pool), k, pool.float()
+
+    assert_same(results(compiled(write)), results(write))
+
+
+@pytest.mark.parametrize(
+    ("backend", "dynamic"),
+    [("eager", False), ("aot_eager", False), ("aot_eager", True), ("inductor", False)],
+)
+def test_append_in_the_same_call_gives_the_values_strides_and_cache_of_eager_code(
+    device, backend, dynamic
+):
+    tables = rotary_tables(device=device)
+
+    def layer(plan, q, k, v, pool, lengths):
+        q, caches, before = q.transpose(1, 2), pool.split([192, 128], -1), pool.clone()
+        first = plan.run(q, *caches, k=k, v=v, **tables, return_lse=True)
+        between = pool + 1
+        tl.paged_attention(q, *caches, None, lengths + 1, k=-k, v=-v)  # only its write is used
+        return before, first, between, pool + 2
+
+    def results(function):
+        q, pools = draw(2, 8, 1, 192, device=device), draw(2, 2, 40, 2, 320, device=device)
+        new = [draw(2, 1, 2, dim, seed=dim, device=device) for dim in (192, 128)]
+        lengths = torch.tensor([7, 33], device=device)
+        plan = tl.plan(q.transpose(1, 2), *pools[0].split([192, 128], -1), None, lengths)
+        return [function(plan, q, *new, pools[index], lengths) for index in (1, 0)], q, pools
+
+    assert_same(results(compiled(layer, backend, dynamic=dynamic)), results(layer))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_append_in_the_same_call_to_a_latent(device, backend):
+    tables = rotary_tables(device=device)
+
+    def layer(q, joined, latent, rope):
+        k = (2 * q.transpose(0, 1)[:1]).transpose(0, 1)
+        first = tl.paged_attention(
+            q, joined, joined[..., :512], None, None, k=k, v=k[..., :512], **tables
+        )
+        (q, q_rope), (k, k_rope) = q.split([512, 64], -1), k.split([512, 64], -1)
+        apart = {"q_rope": q_rope, "k_rope_cache": rope, "k": k, "v": k, "k_rope": k_rope}
+        return first, tl.paged_attention(q, latent, latent, None, None, **apart, **tables)
+
+    def results(function):
+        caches = [draw(2, 20, 1, dim, device=device) for dim in (576, 512, 64)]
+        return function(draw(2, 4, 576, device=device), *caches), caches
+
+    assert_same(results(compiled(layer, backend)), results(layer))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -180,7 +272,7 @@ def test_inductor_writes_into_a_pool_of_k_and_v_without_copying_it(
     def step(plan, q, caches, slots):
         k_cache, v_cache = caches.unbind(1) if split == "inside" else caches
         tl.append(q[:, :2], q[:, 2:4], k_cache, v_cache, slots)
-        return plan.run(q, k_cache, v_cache)
+        return plan.run(q, k_cache, v_cache, k=q[:, 4:6], v=q[:, 6:])
 
     @mode()
     def results(function):
@@ -212,6 +304,8 @@ def test_one_function_writes_to_each_layer_of_a_pool(device, split, dynamic):
         k_cache, v_cache = caches.unbind(1) if split == "inside" else caches
         tl.append(k, -k, k_cache.transpose(1, 2), v_cache.transpose(1, 2), slots)
         tl.merge(k[None], k[None, ..., 0], out=outs[len(k) :])
+        caches = k_cache.transpose(1, 2), v_cache.transpose(1, 2)
+        tl.paged_attention(k[:4], *caches, None, None, k=2 * k[:4], v=k[:4])
 
     def results(function):
         pool = torch.zeros(3, 4, 2, 3, 16, 8, device=device)
@@ -345,6 +439,17 @@ def test_errors_arrive_and_no_gradient_is_dropped():
         function(*batch)
 
 
+@pytest.mark.parametrize("argument", ["v", "sink_logits"])
+def test_attention_keeps_its_own_names_and_drops_no_gradient(argument):
+    arguments = {name: draw(1, 3, 2, 8) for name in "qkv"} | {"sink_logits": draw(2)}
+    function = torch.compile(lambda arguments: tl.attention(**arguments), backend="aot_eager")
+    with pytest.raises(ValueError, match=r"seqused_k\[0\] is 4"):
+        function(arguments | {"seqused_k": [4]})
+    arguments[argument].requires_grad_()
+    with pytest.raises(ValueError, match=f"{argument} requires grad"):
+        function(arguments)
+
+
 def test_a_model_can_be_exported():
     class Model(torch.nn.Module):
         def forward(self, *batch):
@@ -355,7 +460,9 @@ def test_a_model_can_be_exported():
     assert_same(program.module()(*batch), Model()(*batch))
 
 
-@pytest.mark.parametrize("name", ["paged_attention", "run", "update", "merge", "append"])
+@pytest.mark.parametrize(
+    "name", ["paged_attention", "attention", "run", "update", "merge", "append", "rotate"]
+)
 def test_operators_pass_opcheck(device, name):
     batch = batch_on(device)
     batch = batch._replace(k_cache=batch.k_cache.nan_to_num(), v_cache=batch.v_cache.nan_to_num())
@@ -365,6 +472,22 @@ def test_operators_pass_opcheck(device, name):
     options = True, [-1, -1], True, 0, False, 0, None
     arguments = {
         "paged_attention": (*layer, *tables, *results, None, *options),
+        "attention": (
+            q,
+            batch.k_cache[:3],
+            batch.v_cache[:3],
+            *[None] * 6,
+            *results,
+            None,
+            *options,
+        ),
+        "rotate": (
+            q,
+            results[0],
+            *rotary_tables(device=device).values(),
+            True,
+            batch.seq_lens % 64,
+        ),
         "run": (handle, *layer, *results, 0.2),
         "update": (handle, *tables),
         "merge": (torch.stack([q, -q]), torch.rand(2, 3, 8, device=device), *results),
