@@ -9,6 +9,7 @@ import torch
 import trunkline as tl
 from gpu import capture, without_waiting
 from trunkline.compat import flashinfer
+from trunkline.compat.flashinfer._alibi import alibi_slopes
 
 HEADS, KV_HEADS, DIM, PAGE_SIZE, PAGES = 8, 2, 64, 16, 128
 SHAPE = HEADS, KV_HEADS, DIM, PAGE_SIZE
@@ -44,8 +45,13 @@ def workspace(device, size=32 << 20):
     return torch.empty(size, dtype=torch.uint8, device=device)
 
 
-def reference(q, cache, levels, causal=False, window_left=-1, sm_scale=DIM**-0.5):
-    """The output and the base-2 LSE in fp64. Each level counts positions from its own end."""
+def reference(
+    q, cache, levels, causal=False, window_left=-1, sm_scale=DIM**-0.5, logits_soft_cap=0, bias=None
+):
+    """The output and the base-2 LSE in fp64. Each level counts positions from its own end.
+
+    `bias` takes a token's number and its scores [heads, keys], and may add keys without a value.
+    """
     q, cache = q.cpu().double(), cache.cpu().double()
     seen = [[] for _ in q]
     for level in levels:
@@ -61,9 +67,13 @@ def reference(q, cache, levels, causal=False, window_left=-1, sm_scale=DIM**-0.5
                 seen[token] += slots[begin:end]
     k, v = cache.transpose(0, 1).flatten(1, 2).repeat_interleave(HEADS // KV_HEADS, 2)
     outs, lses = [], []
-    for query, slots in zip(q, seen, strict=True):
-        scores = torch.einsum("hd,nhd->hn", query, k[slots]) * sm_scale
-        outs.append(torch.einsum("hn,nhd->hd", scores.softmax(1), v[slots]))
+    for token, slots in enumerate(seen):
+        scores = torch.einsum("hd,nhd->hn", q[token], k[slots]) * sm_scale
+        if logits_soft_cap:
+            scores = logits_soft_cap * torch.tanh(scores / logits_soft_cap)
+        if bias:
+            scores = bias(token, scores)
+        outs.append(torch.einsum("hn,nhd->hd", scores.softmax(1)[:, : len(slots)], v[slots]))
         lses.append(scores.logsumexp(1) / math.log(2))
     return torch.stack(outs), torch.stack(lses)
 
@@ -136,13 +146,55 @@ def test_decode_options(device):
     assert wrapper.run(q, cache).dtype == torch.float16
 
 
+def test_a_soft_cap_and_sinks(device):
+    level, (q, cache) = decode_level(device), make_layer(4, device)
+    sinks = torch.linspace(-2, 5, HEADS)
+    wrapper = decoder(level, device, logits_soft_cap=1.5)
+    out, lse = wrapper.run_return_lse(q, cache, sinks=sinks.to(device), k_scale=2)
+
+    def with_sinks(token, scores):
+        return torch.cat([scores, sinks[:, None]], 1)
+
+    expected = reference(q, cache, [level], False, -1, 2 / DIM**0.5, 1.5, with_sinks)
+    assert_near(out, expected[0])
+    torch.testing.assert_close(lse.cpu(), expected[1].float())
+
+
+def test_alibi_has_flashinfers_slopes_and_lse(device):
+    level, (q, cache) = decode_level(device, (40, 0, 17), q_len=2), make_layer(6, device)
+
+    def bias(token, scores):
+        slopes = 0.5 ** torch.arange(1, HEADS + 1)
+        return scores + slopes[:, None] * (torch.arange(scores.shape[1]) - token % 2)
+
+    out, lse = decoder(level, device, "ALIBI", q_len_per_req=2).run_return_lse(q, cache)
+    expected, expected_lse = reference(q, cache, [level], causal=True, bias=bias)
+    assert_near(out, expected)
+    torch.testing.assert_close(lse.cpu(), expected_lse.float())
+    assert alibi_slopes(6, device).log2().tolist() == pytest.approx([-2, -4, -6, -8, -1, -3])
+
+
+@pytest.mark.parametrize("q_dtype", [torch.float16, torch.float8_e4m3fn])
+def test_an_fp8_cache_with_its_scales(device, q_dtype):
+    level, (q, cache) = decode_level(device), make_layer(4, device)
+    q, cache = q.to(q_dtype), cache.to(torch.float8_e4m3fn)
+    dtypes = {"q_data_type": q_dtype, "kv_data_type": "float8_e4m3fn"}
+    expected = 3 * reference(q, cache, [level], sm_scale=0.5 / DIM**0.5)[0]
+    for o_dtype in (None, torch.bfloat16):
+        wrapper = decoder(level, device, **dtypes, o_data_type=o_dtype)
+        out = wrapper.run(q, cache, k_scale=0.5, v_scale=3.0)
+        assert out.dtype == (o_dtype or q_dtype)
+        assert_near(out, expected, out.dtype)
+
+
 def test_the_older_names_take_their_options_at_forward(device):
     level, (q, cache) = decode_level(device), make_layer(4, device)
     wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace(device))
     wrapper.begin_forward(*level[1:], *SHAPE, sm_scale=1.0)
     assert_near(wrapper.forward(q, cache), reference(q, cache, [level])[0])
-    out, _ = wrapper.forward_return_lse(q, cache, window_left=5, sm_scale=0.2)
-    assert_near(out, reference(q, cache, [level], window_left=5, sm_scale=0.2)[0])
+    options = {"window_left": 5, "sm_scale": 0.2, "logits_soft_cap": 2.0}
+    out, _ = wrapper.forward_return_lse(q, cache, **options)
+    assert_near(out, reference(q, cache, [level], **options)[0])
     wrapper.end_forward()
 
 
@@ -199,6 +251,15 @@ def test_cascade(device, plans, name, causal, window_left):
     plan_cascade(wrapper, levels, **options)
     assert_near(wrapper.run(q, cache), reference(q, cache, levels, **options)[0])
     assert len(plans) == (len(levels) if window_left >= 0 else plan_count or 1 + causal)
+
+
+@pytest.mark.parametrize("name", ["whole_pages", "partial_page"])
+def test_a_cascade_with_a_soft_cap_over_an_fp8_cache(device, name):
+    levels, (q, cache) = make_levels(CASCADES[name][0], device), make_layer(3, device)
+    cache = cache.to(torch.float8_e4m3fn)
+    wrapper = flashinfer.MultiLevelCascadeAttentionWrapper(2, workspace(device))
+    plan_cascade(wrapper, levels, logits_soft_cap=1.0, kv_data_type=cache.dtype)
+    assert_near(wrapper.run(q, cache), reference(q, cache, levels, logits_soft_cap=1.0)[0])
 
 
 def test_the_planner_finds_the_sharing_of_a_joined_cascade(device, plans):
@@ -301,10 +362,8 @@ def test_graph_buffers_fix_the_batch():
     ("name", "value"),
     [
         ("pos_encoding_mode", "ROPE_LLAMA"),
-        ("pos_encoding_mode", "ALIBI"),
-        ("logits_soft_cap", 30.0),
         ("q_data_type", "float8_e5m2"),
-        ("kv_data_type", torch.float8_e4m3fn),
+        ("kv_data_type", torch.uint8),
     ],
 )
 def test_both_wrappers_refuse_a_missing_feature_by_name(name, value):
@@ -316,6 +375,15 @@ def test_both_wrappers_refuse_a_missing_feature_by_name(name, value):
         plan_cascade(cascade, [level], **{name: value})
 
 
+@pytest.mark.parametrize(
+    ("name", "value"), [("pos_encoding_mode", "ALIBI"), ("q_data_type", "float8_e4m3fn")]
+)
+def test_a_cascade_refuses_its_other_missing_features_by_name(name, value):
+    cascade = flashinfer.MultiLevelCascadeAttentionWrapper(1, workspace("cpu"))
+    with pytest.raises(NotImplementedError, match=name):
+        plan_cascade(cascade, [decode_level("cpu")], **{name: value})
+
+
 def test_decode_refuses_its_other_missing_features_by_name():
     level, layer = decode_level("cpu"), make_layer(4, "cpu")
     wrapper = decoder(level, "cpu")
@@ -323,10 +391,10 @@ def test_decode_refuses_its_other_missing_features_by_name():
         "jit_args": lambda: type(wrapper)(workspace("cpu"), jit_args=["variant"]),
         "window_right": lambda: decoder(level, "cpu", window_right=1),
         "args": lambda: wrapper.run(*layer, 1.0),
-        "sinks": lambda: wrapper.run(*layer, sinks=torch.zeros(HEADS)),
+        "sinks": lambda: decoder(level, "cpu", "ALIBI").run(*layer, sinks=torch.zeros(HEADS)),
         "kv_cache_sf": lambda: wrapper.run(*layer, kv_cache_sf=layer),
         "skip_softmax": lambda: wrapper.run(*layer, skip_softmax_threshold_scale_factor=1.0),
-        "logits_soft_cap": lambda: wrapper.forward(*layer, logits_soft_cap=5.0),
+        "logits_soft_cap": lambda: wrapper.forward(*layer, "ALIBI", logits_soft_cap=5.0),
     }
     for name, call in calls.items():
         with pytest.raises(NotImplementedError, match=name):

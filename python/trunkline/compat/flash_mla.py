@@ -79,9 +79,10 @@ def flash_mla_with_kvcache(
         float32 in natural log. A query that sees no key gives zeros and +inf.
 
     Raises:
-        NotImplementedError: For any of the later arguments, which are for FP8 and sparse attention.
+        NotImplementedError: For any of the later arguments, which are for sparse attention and
+            its packed FP8 cache.
     """
-    refuse_for("FlashMLA", "is_fp8_kvcache", is_fp8_kvcache, "FP8 cache", False)
+    refuse_for("FlashMLA", "is_fp8_kvcache", is_fp8_kvcache, "cache in its packed FP8 form", False)
     sparse = {
         "indices": indices,
         "attn_sink": attn_sink,
@@ -93,22 +94,21 @@ def flash_mla_with_kvcache(
     for name, value in sparse.items():
         refuse_for("FlashMLA", name, value, "sparse attention, which that is for")
     _check_metadata(tile_scheduler_metadata, num_splits)
-    _check_shapes(q, k_cache, cache_seqlens, head_dim_v)
+    _check_arrays(q, k_cache, block_table, cache_seqlens, head_dim_v)
 
     batch, tokens, heads, _ = q.shape
-    out, lse = tl.paged_attention(
-        q.flatten(0, 1),
+    lse = q.new_empty((batch, heads, tokens), dtype=torch.float32)
+    out, _ = tl.paged_attention(
+        q,
         k_cache,
         k_cache[..., :head_dim_v],
         block_table,
         cache_seqlens,
-        cu_seqlens_q=None if tokens == 1 else torch.arange(batch + 1, device=q.device) * tokens,
         scale=softmax_scale,
         causal=causal,
-        return_lse=True,
+        lse=lse.mT,
     )
-    lse = lse.nan_to_num(nan=nan, posinf=inf, neginf=inf).view(batch, tokens, heads)
-    return out.view(batch, tokens, heads, head_dim_v), lse.transpose(1, 2).contiguous()
+    return out, lse.nan_to_num_(nan=nan, posinf=inf, neginf=inf)
 
 
 def _check_metadata(metadata: object, num_splits: object) -> None:
@@ -123,12 +123,16 @@ def _check_metadata(metadata: object, num_splits: object) -> None:
         )
 
 
-def _check_shapes(q: Tensor, k_cache: Tensor, lengths: Tensor | None, head_dim_v: int) -> None:
-    """Only what flattening q and slicing the cache would hide from trunkline's own checks."""
+def _check_arrays(
+    q: Tensor, k_cache: Tensor, table: Tensor | None, lengths: Tensor | None, head_dim_v: int
+) -> None:
+    """What trunkline would take for another form of call, or report under another name."""
     if q.ndim != 4:
         raise ValueError(
             f"q has shape {list(q.shape)}. Give (batch, seq_len_q, num_heads_q, head_dim)."
         )
+    if table is None:
+        raise TypeError("block_table is None. Give (batch, max_blocks).")
     if lengths is None or lengths.shape != q.shape[:1]:
         found = "is None" if lengths is None else f"has shape {list(lengths.shape)}"
         raise ValueError(f"cache_seqlens {found}. Give a length for each of q's {len(q)} requests.")

@@ -1,6 +1,7 @@
 """The cascade wrapper."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from trunkline.compat.flashinfer._options import (
     PagedCache,
     check_layout,
     read_dtype,
-    refuse_score_changes,
+    refuse,
 )
 from trunkline.compat.flashinfer._planner import Options, Planner, graph_buffers
 from trunkline.compat.flashinfer._table import Table
@@ -22,7 +23,7 @@ from trunkline.compat.flashinfer._table import Table
 @dataclass(frozen=True)
 class _Step:
     shape: LayerShape
-    sm_scale: float | None
+    scoring: dict[str, Any]
     runs: list[tuple[Planner, Options]]
 
 
@@ -91,8 +92,10 @@ class MultiLevelCascadeAttentionWrapper:
         kv_data_type: DataType | None = None,
     ) -> None:
         """Takes one step's tables. `causal` masks the last level; `window_left`, each apart."""
-        refuse_score_changes(pos_encoding_mode, logits_soft_cap)
+        refuse("pos_encoding_mode", pos_encoding_mode, "positions in a cascade", "NONE")
         q_dtype = read_dtype("q_data_type", q_data_type)
+        if q_dtype == torch.float8_e4m3fn:
+            refuse("q_data_type", q_dtype, "FP8 output, which a cascade would give", "float16")
         kv_dtype = read_dtype("kv_data_type", kv_data_type or q_dtype)
         arrays = self._by_level(
             paged_kv_indptr_arr=paged_kv_indptr_arr,
@@ -115,7 +118,7 @@ class MultiLevelCascadeAttentionWrapper:
         shape = LayerShape(
             self._kv_layout, num_qo_heads, num_kv_heads, head_dim, page_size, q_dtype, kv_dtype
         )
-        self._step = _Step(shape, sm_scale, runs)
+        self._step = _Step(shape, {"scale": sm_scale, "softcap": logits_soft_cap or 0}, runs)
 
     def run(self, q: Tensor, paged_kv_cache: PagedCache) -> Tensor:
         """Attention for one layer: [tokens, heads, dim]."""
@@ -128,11 +131,11 @@ class MultiLevelCascadeAttentionWrapper:
         ]
         out = q.new_empty((*q.shape[:2], layer[2].shape[-1]))
         if len(plans) == 1:
-            plans[0].run(*layer, scale=step.sm_scale, out=out)
+            plans[0].run(*layer, **step.scoring, out=out)
             return out
         outs = q.new_empty((len(plans), *out.shape), dtype=torch.float32)
         lses = [
-            plan.run(*layer, scale=step.sm_scale, out=part, return_lse=True)[1]
+            plan.run(*layer, **step.scoring, out=part, return_lse=True)[1]
             for plan, part in zip(plans, outs, strict=True)
         ]
         tl.merge(outs, torch.stack(lses), out=out)

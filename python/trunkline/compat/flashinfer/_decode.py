@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trunkline.compat.flashinfer._alibi import alibi_slopes, lse_shift
 from trunkline.compat.flashinfer._merge import LOG2_E
 from trunkline.compat.flashinfer._options import (
     DataType,
@@ -14,7 +15,6 @@ from trunkline.compat.flashinfer._options import (
     check_layout,
     read_dtype,
     refuse,
-    refuse_score_changes,
 )
 from trunkline.compat.flashinfer._planner import Options, Planner, graph_buffers
 from trunkline.compat.flashinfer._table import Table
@@ -27,6 +27,8 @@ class _Step:
     shape: LayerShape
     o_data_type: torch.dtype
     sm_scale: float | None
+    softcap: float
+    has_alibi: bool
     window_left: int
     batch_invariant: bool
     requests: int
@@ -107,7 +109,6 @@ class BatchDecodeWithPagedKVCacheWrapper:
         `fixed_split_size` and `disable_split_kv` exist to make a request's bits independent of its
         batch, so either turns on `batch_invariant`.
         """
-        refuse_score_changes(pos_encoding_mode, logits_soft_cap)
         refuse("window_right", window_right, "right window in this wrapper", 0)
         q_dtype = read_dtype("q_data_type", q_data_type or data_type or "float16")
         kv_dtype = read_dtype("kv_data_type", kv_data_type or data_type or q_dtype)
@@ -120,6 +121,8 @@ class BatchDecodeWithPagedKVCacheWrapper:
             ),
             o_data_type=read_dtype("o_data_type", o_data_type or q_dtype),
             sm_scale=sm_scale,
+            softcap=logits_soft_cap or 0,
+            has_alibi=_has_alibi(pos_encoding_mode, logits_soft_cap),
             window_left=window_left,
             batch_invariant=disable_split_kv or (fixed_split_size or 0) > 0,
             requests=table.requests,
@@ -148,7 +151,6 @@ class BatchDecodeWithPagedKVCacheWrapper:
     ) -> Any:
         """Attention for one layer: [tokens, heads, dim], or (out, lse) with the LSE in base 2."""
         refuse("args", len(args), "custom attention variants, which extra arguments are for", 0)
-        refuse("sinks", sinks, "attention sinks")
         refuse("kv_cache_sf", kv_cache_sf, "FP4 cache")
         refuse(
             "skip_softmax_threshold_scale_factor",
@@ -163,20 +165,34 @@ class BatchDecodeWithPagedKVCacheWrapper:
         options = Options(True, (left, -1), step.batch_invariant)
         plan = self._planner.plan_for(layer, options, self._workspace)
 
-        scale = step.shape.head_dim**-0.5 if step.sm_scale is None else step.sm_scale
-        for factor in (q_scale, k_scale):
-            scale = scale if factor is None else scale * factor
+        slopes = None
+        if step.has_alibi:
+            refuse("sinks", sinks, "sinks beside FlashInfer's form of ALiBi")
+            slopes = alibi_slopes(step.shape.num_qo_heads, q.device)
         if out is None:
             out = q.new_empty((*q.shape[:2], layer[2].shape[-1]), dtype=step.o_data_type)
-        # The kernels write q's dtype or float32.
-        is_direct = out.dtype in (q.dtype, torch.float32)
+        written = torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype
+        is_direct = out.dtype in (written, torch.float32)
         target = out if is_direct else out.new_empty(out.shape, dtype=torch.float32)
-        result = plan.run(*layer, scale=scale, out=target, return_lse=return_lse)
-        if v_scale is not None:
-            target.mul_(v_scale)
+        result = plan.run(
+            *layer,
+            scale=step.sm_scale,
+            softcap=step.softcap,
+            alibi_slopes=slopes,
+            sink_logits=sinks,
+            q_scale=q_scale,
+            k_scale=k_scale,
+            v_scale=v_scale,
+            out=target,
+            return_lse=return_lse,
+        )
         if not is_direct:
             out.copy_(target)
-        return (out, torch.mul(result[1], LOG2_E, out=lse)) if return_lse else out
+        if not return_lse:
+            return out
+        if slopes is not None:
+            result[1].add_(lse_shift(slopes, self._planner.seq_lens, step.q_len_per_req))
+        return out, torch.mul(result[1], LOG2_E, out=lse)
 
     def run_return_lse(self, *args: Any, **kwargs: Any) -> Any:
         return self.run(*args, **kwargs, return_lse=True)
@@ -231,8 +247,13 @@ class BatchDecodeWithPagedKVCacheWrapper:
         logits_soft_cap: float | None,
         sm_scale: float | None,
     ) -> None:
-        refuse_score_changes(pos_encoding_mode, logits_soft_cap)
-        self._step = replace(self._planned(), window_left=window_left, sm_scale=sm_scale)
+        self._step = replace(
+            self._planned(),
+            sm_scale=sm_scale,
+            softcap=logits_soft_cap or 0,
+            has_alibi=_has_alibi(pos_encoding_mode, logits_soft_cap),
+            window_left=window_left,
+        )
 
     def _planned(self) -> _Step:
         if self._step is None:
@@ -247,6 +268,14 @@ class BatchDecodeWithPagedKVCacheWrapper:
                 f"q_len_per_req is {q_len_per_req}, but with use_cuda_graph the first plan() fixed "
                 f"it at {self._step.q_len_per_req}. Use a wrapper for each value."
             )
+
+
+def _has_alibi(pos_encoding_mode: str, logits_soft_cap: float | None) -> bool:
+    if pos_encoding_mode != "ALIBI":
+        refuse("pos_encoding_mode", pos_encoding_mode, "rotation of keys as they are read", "NONE")
+        return False
+    refuse("logits_soft_cap", logits_soft_cap, "cap on scores that have ALiBi's bias", 0)
+    return True
 
 
 def _check_run(step: _Step, q: Tensor, q_len_per_req: int | None, lse: Tensor | None) -> None:

@@ -17,19 +17,14 @@ Layer: TypeAlias = tuple[Tensor, Tensor, Tensor]
 refuse = partial(refuse_for, "FlashInfer")
 
 
-def refuse_score_changes(pos_encoding_mode: str, logits_soft_cap: float | None) -> None:
-    refuse("pos_encoding_mode", pos_encoding_mode, "fused rotary embedding or ALiBi", "NONE")
-    refuse("logits_soft_cap", logits_soft_cap, "soft cap", 0)
-
-
 def read_dtype(name: str, data_type: DataType) -> torch.dtype:
     dtype = getattr(torch, data_type, None) if isinstance(data_type, str) else data_type
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"{name} is {data_type!r}. Give a torch.dtype or its name.")
-    if dtype not in (torch.float16, torch.bfloat16, torch.float32):
+    if dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn):
         raise NotImplementedError(
-            f"{name} is {dtype}, but trunkline has no FP8, FP4 or other quantized attention. "
-            "Use float16 or bfloat16."
+            f"{name} is {dtype}, but trunkline has no attention in that dtype. "
+            "Use float16, bfloat16 or float8_e4m3fn."
         )
     return dtype
 

@@ -40,7 +40,7 @@ class Planner:
         if buffers is not None:
             buffers.check_shapes()
             with torch.inference_mode(False):  # since `load` may write to it in either mode
-                self._seq_lens = torch.zeros(buffers.requests, dtype=torch.int64, device=device)
+                self.seq_lens = torch.zeros(buffers.requests, dtype=torch.int64, device=device)
 
     def check(self, table: Table) -> None:
         table.check_shapes()
@@ -69,7 +69,7 @@ class Planner:
                 for array in table
             )
             self._table = self._with_offsets(Table(*copies), q_len)
-            self._seq_lens = self._table.lengths(page_size)
+            self.seq_lens = self._table.lengths(page_size)
             return
         if self._capacity is None:
             # As in FlashInfer, the first batch fixes the most query tokens. Reading them waits.
@@ -82,7 +82,7 @@ class Planner:
         for buffer, array in zip(self._buffers, table, strict=True):
             if buffer is not None and array is not None:
                 buffer[: len(array)].copy_(array, non_blocking)
-        self._seq_lens.copy_(self._table.lengths(page_size))
+        self.seq_lens.copy_(self._table.lengths(page_size))
         for kept in self._plans.values():
             self._update(kept)
 
@@ -130,7 +130,7 @@ class Planner:
     def _batch(self) -> dict[str, Any]:
         return {
             "block_table": self._table.indices,
-            "seq_lens": self._seq_lens,
+            "seq_lens": self.seq_lens,
             "page_indptr": self._table.indptr,
             "cu_seqlens_q": self._table.qo_indptr,
         }
