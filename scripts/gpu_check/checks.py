@@ -23,6 +23,7 @@ RACE_CASES = (
     "*/layout_odd_strides_dim_72",
     "*/sharing_binary_tree",
     "*/latent_dims_576_512",
+    "*/fp8_dims_128_128",
 )
 MEMORY_CASES = (
     *RACE_CASES,
@@ -32,6 +33,10 @@ MEMORY_CASES = (
     "*/pages_table_padded_with_*",
     "*/pages_window_starts_inside_one_of_48",
     "*/mask_prefill_beside_decode",
+    "*/dense_without_any_array",
+    "*/fp8_pages_of_3",
+    "*/fp8_with_all_scoring",
+    "*/rotary_three_pairs_*",
     "Merge.*/cuda0_*",
     "Append.*/cuda0_*",
     "BadValues.*/cuda0_*",
@@ -67,18 +72,20 @@ class Checks:
                 alone = f"--kernel-name={HOPPER_KERNEL}"
                 step = self._sanitizer(f"{tool}-sm90", tool, RACE_CASES, alone, trusted=trusted)
                 sanitizers.append(step)
-        forced = self._bench(30, "sm80", *MAIN_SUITES, "--no-peers", "--gpu-kernel=sm80")
+        forced = self._bench(20, "sm80", *MAIN_SUITES, "--no-peers", "--gpu-kernel=sm80")
         return [
             Stage(100, tests),
             Stage(60, sanitizers),
-            self._bench(30, "floor", *MAIN_SUITES, "--no-peers"),
+            self._bench(25, "floor", *MAIN_SUITES, "--no-peers"),
             self._bench(15, "mla", "--suite=gpu-mla", "--no-peers"),
+            self._bench(10, "features", "--suite=gpu-features", "--no-peers"),
             self._bench(15, "planning", "--planning"),
             *([forced] if self._gpu.is_hopper else []),
-            self._bench(20, "other", "--suite=gpu-other", "--no-peers"),
-            self._bench(15, "invariant", *INVARIANT_SAMPLE, "--no-peers", "--batch-invariant"),
-            # Last, since its time is the hardest to foresee: cuDNN compiles for each shape.
-            self._bench(95, "peers", *MAIN_SUITES),
+            self._bench(15, "other", "--suite=gpu-other", "--no-peers"),
+            self._bench(10, "invariant", *INVARIANT_SAMPLE, "--no-peers", "--batch-invariant"),
+            # Last, since their time is the hardest to foresee: cuDNN compiles for each shape.
+            self._bench(40, "prefill", "--suite=gpu-prefill"),
+            self._bench(75, "peers", *MAIN_SUITES),
         ]
 
     def _lacks_python(self, *packages: str) -> str:

@@ -12,6 +12,7 @@ MET, MISSED, NOT_MEASURED, OTHER_GPU = "met", "missed", "not measured", "set for
 AT_MOST, AT_LEAST = "at most", "at least"
 LARGE_BYTES = 100e6
 MLA_SHARED = ("mla-16-shared", "mla-16-rollouts")
+PREFILLS = tuple(f"{mask}-{k}k" for k in (2, 4, 8, 16) for mask in ("causal", "full"))
 
 Figures = Mapping[str, Any]
 """What `trunkline bench --json` wrote."""
@@ -58,6 +59,16 @@ def _rates(figures: Figures, shape: str) -> tuple[Values, Values]:
     return {}, {}
 
 
+def _time_ratio(figures: Figures, shape: str, other: str) -> float | None:
+    """trunkline's time on one shape, over its time on another."""
+    seconds = {
+        result["name"]: result["timings"]["trunkline"]["seconds"]
+        for result in figures.get("results", ())
+        if result["name"] in (shape, other) and result["ratios"]
+    }
+    return seconds[shape] / seconds[other] if len(seconds) == 2 else None
+
+
 def _planning_us(figures: Figures, batch: str) -> Values:
     return {
         cost["batch"]: cost["seconds"] * 1e6
@@ -85,9 +96,9 @@ def _hold(name: str, bound: str, limit: float, values: Values, mean: bool, appli
 
 
 def hold_to_targets(benchmarks: Mapping[str, Figures], gpu: Gpu | None) -> Sequence[Target]:
-    floor, peers, sm80, planning, mla = (
+    floor, peers, sm80, planning, mla, prefill, features = (
         benchmarks.get(f"bench-{label}", {})
-        for label in ("floor", "peers", "sm80", "planning", "mla")
+        for label in ("floor", "peers", "sm80", "planning", "mla", "prefill", "features")
     )
     shared = _to_floor(_shapes(floor, "gpu-shared"))
     large = _to_floor(_shapes(floor, "gpu-unshared", LARGE_BYTES))
@@ -98,6 +109,10 @@ def hold_to_targets(benchmarks: Mapping[str, Figures], gpu: Gpu | None) -> Seque
     large_batch = _planning_us(planning, "1,024 requests of 32k")
     (bandwidth, _), (_, tflops) = _rates(mla, "mla-16"), _rates(mla, "mla-128")
     mla_shared = {name: _to_floor(_shapes(mla)).get(name) for name in MLA_SHARED}
+    prefill_peer = {name: _to_peer(_shapes(prefill)).get(name) for name in PREFILLS}
+    fp8_prefill = {name: _time_ratio(prefill, name, f"{name}-fp8") for name in PREFILLS}
+    fp8_cache = {"fp8-cache": _time_ratio(features, "bf16-cache", "fp8-cache")}
+    window = {"window": _time_ratio(features, "window", "bf16-cache")}
     mean, worst = True, False
     rows = [
         ("gpu-shared: time / floor, geometric mean", AT_MOST, 1.2, shared, mean),
@@ -111,6 +126,10 @@ def hold_to_targets(benchmarks: Mapping[str, Figures], gpu: Gpu | None) -> Seque
         ("mla-16: % of the memory bandwidth", AT_LEAST, 90, bandwidth, worst),
         ("mla-128: TFLOP/s", AT_LEAST, 600, tflops, worst),
         ("gpu-mla, shared: time / floor, worst", AT_MOST, 1.4, mla_shared, worst),
+        ("gpu-prefill, bf16: time / best peer, worst", AT_MOST, 1.0, prefill_peer, worst),
+        ("gpu-prefill: gain of FP8 over bf16, worst", AT_LEAST, 1.4, fp8_prefill, worst),
+        ("fp8-cache: gain over a bf16 cache", AT_LEAST, 1.7, fp8_cache, worst),
+        ("window: time / that of its tokens alone", AT_MOST, 1.1, window, worst),
     ]
     applies = bool(gpu and re.search(r"H[12]00", gpu.name))
     return [_hold(*row, applies) for row in rows]

@@ -15,14 +15,15 @@ from trunkline.bench import (
     devices,
     peers,
     planning,
+    prefill,
     race,
     torch_gpu,
     torch_kernels,
     workloads,
 )
-from trunkline.bench.case import TOLERANCES, Case
+from trunkline.bench.case import DTYPES, TOLERANCES, Case
 from trunkline.bench.forest import Forest, Node
-from trunkline.bench.workloads import Heads, requests_of
+from trunkline.bench.workloads import Features, Heads, requests_of
 from trunkline.cli import main
 
 HEADS = Heads(q_heads=6, kv_heads=2, qk_dim=32, v_dim=32)
@@ -229,7 +230,7 @@ def test_latent_peers_are_right_on_a_gpu(name, cuda, monkeypatch):
     assert_latent_peers_are_right(kernels, torch_gpu.TorchGpu(0), monkeypatch)
 
 
-@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_report_adds_up(dtype, bench):
     shapes = [shape(name, FORESTS[name]) for name in ("unshared", "tree")]
     status, text, record = bench(shapes, "--dtype", dtype)
@@ -258,6 +259,53 @@ def test_report_adds_up(dtype, bench):
     assert "worst, custom" in text
     assert record["worst_ratios"]["custom"]["to_floor"] == max(both["to_floor"])
     assert record["worst_ratios"]["custom"]["over_best_peer"] == min(both["over_best_peer"])
+
+
+def test_a_window_hides_tokens_from_the_floor_and_from_the_reference():
+    forest = Forest(requests_of([[[1, 64], [2, 10, 30]]]))
+    assert forest.visible_tokens(40) == (30 + 10 + 12, 80)
+    case = Case(forest, HEADS, "float32", features=Features(window=40))
+    out = tl.paged_attention(case.q, case.k, case.v, *case.batch, window=(39, 0))
+    assert case.error(out) <= TOLERANCES["float32"]
+
+
+PREFILL = [[[2, 70]]]
+# The shapes, and for each the keys that its queries see, its KV bytes, and whether it has a peer.
+FEATURES = {
+    "decode_window": (FORESTS["tree"], {"window": 300}, 8 * 300, 668 * 256, False),
+    "decode_fp8": (FORESTS["tree"], {"fp8": True}, 8 * 784, 1152 * 128, True),
+    "causal": (PREFILL, {"prefill": True}, 70 * 71, 140 * 256, True),
+    "full": (PREFILL, {"prefill": True, "causal": False}, 140 * 70, 140 * 256, True),
+    "window": (PREFILL, {"prefill": True, "window": 9}, 2 * (45 + 61 * 9), 140 * 256, False),
+    "fp8": (PREFILL, {"prefill": True, "fp8": True}, 70 * 71, 140 * 128, False),
+}
+
+
+def assert_features_run(bench, *options):
+    shapes = [shape(name, forest, **keys) for name, (forest, keys, *_) in FEATURES.items()]
+    status, text, record = bench(shapes, *options)
+    assert status == 0
+    assert "Every timed output matches" in text
+    for result, (*_, keys, size, has_peer) in zip(
+        record["results"], FEATURES.values(), strict=True
+    ):
+        assert (result["flops"], result["distinct_kv_bytes"]) == (2 * 6 * 64 * keys, size)
+        assert ("over_best_peer" in result["ratios"]) == has_peer
+    return record["results"]
+
+
+def test_prefill_windows_and_fp8_count_only_what_is_seen(bench, device):
+    assert_features_run(bench, "--device", device)
+
+
+def test_prefill_notices_a_wrong_token_and_any_nan():
+    workload = workloads.Workload("a", "b", HEADS, requests_of(PREFILL), None, Features(True))
+    case = prefill.Prefill(workload, "float32", devices.Cpu.arrays)
+    out = tl.attention(*case.layer, causal=True)
+    out[1, -1] *= 1.5
+    assert case.error(out) == pytest.approx(0.5, rel=1e-4)
+    out[0, 1, 0, 0] = math.nan
+    assert case.error(out) == math.inf
 
 
 def test_the_option_overrides_a_workloads_page_size(bench):
@@ -386,6 +434,8 @@ BAD_SHAPES = {
     '[{"name": "a"}]': 'workload 1: "q_heads" is missing',
     json.dumps([shape("a", [[[1, 8]]], kv_heads=0)]): '"kv_heads" must be a whole number',
     json.dumps([shape("a", [[[1, 8]]], page_size=0)]): '"page_size" must be a whole number',
+    json.dumps([shape("a", [[[2, 8, 9]]], prefill=True)]): "must be [[[sequences, tokens]]]",
+    json.dumps([shape("a", [[[1, 8]]], window=0)]): '"window" must be a whole number',
     json.dumps([shape(None, [[[1, 8]]])]): '"name" and "suite" must be text, not null',
     json.dumps([shape("a", [])]): '"forest" must be a list',
     json.dumps([shape("a", [[1, 8]])]): "a level is [branch, tokens]",
@@ -409,12 +459,21 @@ def test_planning_times_each_call(monkeypatch, capsys):
 
 
 class PretendCuda:
-    """Graphs that hold back the calls of plans, and a clock that only their replay moves."""
+    """Graphs that hold back the calls of plans, and a clock that replays and prefills move."""
 
     def __init__(self, monkeypatch):
         self.capturing, self.milliseconds, self.drops_runs = None, 0, False
         for name, milliseconds in {"run": 0.01, "update": 0.02}.items():
             monkeypatch.setattr(tl.Plan, name, self.recorded(getattr(tl.Plan, name), milliseconds))
+        for module, name in ((tl, "attention"), (torch.nn.functional, race.PUBLIC_ATTENTION)):
+            monkeypatch.setattr(module, name, self.long(getattr(module, name)))
+
+    def long(self, function):
+        def call(*arguments, **options):
+            self.milliseconds += 5
+            return function(*arguments, **options)
+
+        return call
 
     def recorded(self, method, milliseconds):
         def call(*arguments, **options):
@@ -488,6 +547,13 @@ def test_a_gpu_is_timed_by_its_graphs(capability, sms, peak, bench, pretend_gpu)
     assert result["planning_seconds"] == pytest.approx(20e-6)
     limits = {"bytes_per_second": 8e6, "flops_per_second": peak, "launch_seconds": 5e-6}
     assert result["limits"] == pytest.approx(limits)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # the CPU has no cuDNN
+def test_prefill_on_a_gpu_is_timed_without_a_graph(bench, pretend_gpu):
+    *_, bf16, _, fp8 = assert_features_run(bench)
+    assert [timing["seconds"] for timing in bf16["timings"].values()] == pytest.approx([5e-3] * 2)
+    assert fp8["limits"]["flops_per_second"] == 2 * bf16["limits"]["flops_per_second"]
 
 
 def test_a_graph_that_writes_nothing_is_wrong(bench, pretend_gpu):

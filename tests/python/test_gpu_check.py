@@ -121,7 +121,25 @@ def figures(*shared, gain=2.0, pending=()):
     ]
     record = {"results": results, "pending": pending, "costs": costs}
     benchmarks = {f"bench-{label}": record for label in ("floor", "peers", "sm80", "planning")}
-    return benchmarks | {"bench-mla": mla_figures()}
+    return benchmarks | {"bench-mla": mla_figures()} | feature_figures()
+
+
+def feature_figures(fp8_seconds=0.5, ratios=("over_best_peer",)):
+    def result(workload):
+        seconds = fp8_seconds if workload.features.fp8 else 1.05 if workload.features.window else 1
+        return {
+            "name": workload.name,
+            "suite": workload.suite,
+            "distinct_kv_bytes": 1e8,
+            "timings": {"trunkline": {"seconds": seconds}},
+            "ratios": dict.fromkeys(ratios, 1.25),
+        }
+
+    known = workloads.load(workloads.PACKAGED)
+    return {
+        f"bench-{label}": {"results": [*map(result, workloads.select(known, [], [f"gpu-{label}"]))]}
+        for label in ("prefill", "features")
+    }
 
 
 def mla_figures(seconds=2e-4, to_floor=1.3):
@@ -136,15 +154,24 @@ def mla_figures(seconds=2e-4, to_floor=1.3):
 def test_targets_are_held_to_the_right_figures():
     held = targets.hold_to_targets(figures(1, 1.69, gain=0.8), H100)
     measured = [1.3, 1.69, 1.25, 1.05, 1.25, 25, 25, (1.69 * 1.05 * 2) ** 0.25, 95, 650, 1.3]
+    measured += [0.8, 2, 2, 1.05]
     assert [target.measured for target in held] == pytest.approx(measured)
-    assert [t.verdict == "met" for t in held] == [0, 0, 0, 1, 0, 1, 1, 1, 1, 1, 1]
+    assert [t.verdict == "met" for t in held] == [0, 0, 0, 1, 0, *[1] * 10]
     assert held[1].note == "worst: s1"
 
 
 @pytest.mark.parametrize(("to_floor", "verdict"), [(1.5, "missed"), (None, "not measured")])
 def test_slow_or_wrong_latent_attention_meets_no_target(to_floor, verdict):
     held = targets.hold_to_targets({"bench-mla": mla_figures(2.3e-4, to_floor)}, H100)
-    assert [target.verdict for target in held[-3:]] == [verdict] * 3
+    assert [target.verdict for target in held if "mla" in target.name] == [verdict] * 3
+
+
+def test_a_slow_fp8_cache_misses_its_target_and_a_wrong_output_meets_none():
+    slow, wrong = (
+        [target.verdict for target in targets.hold_to_targets(benchmarks, H100)[-4:]]
+        for benchmarks in (feature_figures(0.65), feature_figures(ratios=()))
+    )
+    assert (slow, wrong) == (["met", "met", "missed", "met"], ["not measured"] * 4)
 
 
 def test_part_of_a_suite_can_miss_a_target_but_not_meet_it():
@@ -158,9 +185,9 @@ def test_part_of_a_suite_can_miss_a_target_but_not_meet_it():
         ("passed", 1, "H100", 0, "every speed target was met"),
         ("passed", 2, "H200", 3, "3 of the speed targets were not met"),
         ("passed", 2, "A100", 0, "No speed targets are set"),
-        ("skipped", 1, "H100", 1, "NOT VERIFIED: 1 of 6 steps skipped"),
+        ("skipped", 1, "H100", 1, "NOT VERIFIED: 1 of 8 steps skipped"),
         ("timed out", 1, "H100", 1, "NOT VERIFIED: last timed out"),
-        (None, 1, "H100", 1, "NOT VERIFIED: 1 of 6 steps skipped"),
+        (None, 1, "H100", 1, "NOT VERIFIED: 1 of 8 steps skipped"),
     ],
 )
 def test_the_verdict_and_the_exit_status(last_step, ratio, gpu, status, verdict, tmp_path):

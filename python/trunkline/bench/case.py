@@ -7,18 +7,31 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from trunkline._arrays import FLOAT8 as FLOAT8
 from trunkline.bench.arrays import NUMPY, Array, Arrays
 from trunkline.bench.forest import Forest, Node
-from trunkline.bench.workloads import Heads
+from trunkline.bench.workloads import PLAIN_DECODE, Features, Heads
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
     "float16": np.dtype(np.float16),
     "float32": np.dtype(np.float32),
 }
-# A few times what rounding costs, and less than losing one page in a thousand would.
-TOLERANCES = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 5e-5}
+# A few times what rounding costs, and less than losing one page in a thousand would. FP8 tensor
+# cores take weights of four bits, whose rounding alone costs up to 3.6%.
+TOLERANCES = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 5e-5, FLOAT8: 6e-2}
 REFERENCE_CHUNK_TOKENS = 256
+
+
+def element_of(dtype: str) -> np.dtype[Any]:
+    return np.dtype(ml_dtypes.float8_e4m3fn) if dtype == FLOAT8 else DTYPES[dtype]
+
+
+def worst_error(out: Array, reference: Array) -> float:
+    """The relative L2 error of the worst token of [..., heads, dim]; infinite if any is NaN."""
+    wrong = ((out - reference) ** 2).sum((-2, -1))
+    worst = math.sqrt((wrong / (reference**2).sum((-2, -1))).max())
+    return math.inf if math.isnan(worst) else worst
 
 
 def reference_row_bytes(heads: Heads) -> int:
@@ -26,7 +39,7 @@ def reference_row_bytes(heads: Heads) -> int:
     return 8 * (2 * heads.qk_dim + 3 * heads.v_dim + 3 * REFERENCE_CHUNK_TOKENS)
 
 
-def _noise(arrays: Arrays, shape: tuple[int, ...], dtype: np.dtype[Any], seed: int) -> Array:
+def noise(arrays: Arrays, shape: tuple[int, ...], dtype: np.dtype[Any], seed: int) -> Array:
     """Normal values that repeat, which is far quicker. A prime period keeps tokens distinct."""
     array, count = arrays.empty(shape, dtype), math.prod(shape)
     flat = array.reshape(-1)
@@ -39,25 +52,34 @@ def _noise(arrays: Arrays, shape: tuple[int, ...], dtype: np.dtype[Any], seed: i
 
 
 class Case:
-    def __init__(self, forest: Forest, heads: Heads, dtype: str, arrays: Arrays = NUMPY) -> None:
+    def __init__(
+        self,
+        forest: Forest,
+        heads: Heads,
+        dtype: str,
+        arrays: Arrays = NUMPY,
+        features: Features = PLAIN_DECODE,
+    ) -> None:
         self.forest, self.heads, self.dtype, self.arrays = forest, heads, dtype, arrays
+        self.features = features
         self.paging = forest.shuffled_paging()
         self.batch = arrays.adopt(self.paging.block_table), arrays.adopt(self.paging.seq_lens)
-        element = DTYPES[dtype]
+        element, stored = DTYPES[dtype], element_of(FLOAT8 if features.fp8 else dtype)
         cache = (forest.pages, forest.page_tokens, heads.kv_heads)
-        self.q = _noise(arrays, (forest.requests, heads.q_heads, heads.qk_dim), element, seed=1)
-        self.k = _noise(arrays, (*cache, heads.qk_dim), element, seed=2)
+        self.q = noise(arrays, (forest.requests, heads.q_heads, heads.qk_dim), element, seed=1)
+        self.k = noise(arrays, (*cache, heads.qk_dim), stored, seed=2)
         if heads.latent:
             self.v = self.k[..., : heads.v_dim]
         else:
-            self.v = _noise(arrays, (*cache, heads.v_dim), element, seed=3)
+            self.v = noise(arrays, (*cache, heads.v_dim), stored, seed=3)
         self.out_shape = (forest.requests, heads.q_heads, heads.v_dim)
-        self.token_bytes = heads.values_per_token * element.itemsize
-        self.distinct_kv_bytes = forest.distinct_tokens * self.token_bytes
+        self.token_bytes = heads.values_per_token * stored.itemsize
+        distinct_tokens, total_tokens = forest.visible_tokens(features.window)
+        self.distinct_kv_bytes = distinct_tokens * self.token_bytes
         self.least_bytes = (
             self.distinct_kv_bytes + self.q.nbytes + math.prod(self.out_shape) * element.itemsize
         )
-        self.flops = 2 * heads.q_heads * (heads.qk_dim + heads.v_dim) * forest.total_tokens
+        self.flops = 2 * heads.q_heads * (heads.qk_dim + heads.v_dim) * total_tokens
 
     def gather(self, cache: Array, node: Node, start: int = 0, limit: int = 2**62) -> Array:
         """Up to `limit` of a node's tokens, from `start`, as [tokens, kv_heads, dim]."""
@@ -82,21 +104,21 @@ class Case:
         q = q.swapaxes(0, 1).reshape(heads.kv_heads, -1, heads.qk_dim) / math.sqrt(heads.qk_dim)
         weighted = arrays.full((*q.shape[:2], heads.v_dim), 0, np.dtype(np.float64))
         total = arrays.full(q.shape[:2], 0, np.dtype(np.float64))
-        for node in self.forest.nodes:
+        for node, unseen in self.forest.unseen(self.features.window).items():
             rows = np.s_[:, node.first * group : node.end * group]
-            for start in range(0, node.tokens, chunk):
+            for start in range(int(unseen.min()), node.tokens, chunk):
                 k, v = (
                     arrays.fp64(self.gather(cache, node, start, chunk)).swapaxes(0, 1)
                     for cache in (self.k, self.v)
                 )
                 weights = arrays.exp(q[rows] @ k.swapaxes(1, 2))
+                if start < unseen.max():
+                    places = start + np.arange(weights.shape[-1])
+                    weights *= arrays.adopt(places >= unseen.repeat(group)[:, None])
                 weighted[rows] += weights @ v
                 total[rows] += weights.sum(-1)
         out = (weighted / total[..., None]).reshape(heads.kv_heads, -1, group, heads.v_dim)
         return out.swapaxes(0, 1).reshape(self.out_shape)
 
     def error(self, out: Array) -> float:
-        """The relative L2 error of the worst request; infinite if anything is NaN."""
-        wrong = ((self.arrays.fp64(out) - self.reference) ** 2).sum((1, 2))
-        worst = math.sqrt((wrong / (self.reference**2).sum((1, 2))).max())
-        return math.inf if math.isnan(worst) else worst
+        return worst_error(self.arrays.fp64(out), self.reference)

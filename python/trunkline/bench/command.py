@@ -71,7 +71,7 @@ def bench(options: Namespace) -> int:
         print(f"trunkline {tl.__version__} on {title}", *sections, sep="\n\n")
     finally:
         _save(run, title)
-    right = all(result.seconds(OURS) and result.seconds(UNSHARED) for result in run.results)
+    right = all(result.is_right for result in run.results)
     return 0 if right and (run.results or options.planning) else 1
 
 
@@ -96,8 +96,9 @@ def _workloads(run: Run) -> list[str]:
         return _measure_all(run, workloads.select(known, options.names, options.suite))
     if options.workloads:
         return _measure_all(run, known)
-    on_cpu = run.device.name == "cpu"
-    return _measure_all(run, [w for w in known if (w.suite == "cpu") == on_cpu])
+    if run.device.name == "cpu":  # whose other suites take minutes
+        return _measure_all(run, workloads.select(known, [], ["cpu"]))
+    return _measure_all(run, [w for w in known if w.suite.startswith("gpu")])
 
 
 def _trace(run: Run) -> list[str]:
@@ -140,7 +141,7 @@ def _trace(run: Run) -> list[str]:
 
     trace = {"memory_bytes": options.memory, "heads": asdict(heads), "engine": asdict(engine)}
     run.record["trace"] = trace | {"file": str(options.trace), "replay": asdict(summary)}
-    if right := [r for r in run.results if r.seconds(OURS) and r.seconds(UNSHARED)]:
+    if right := [r for r in run.results if r.is_right]:
         # Steps are sampled evenly, so their total time stands for that of the replay.
         shared, unshared = (
             sum(r.timings[name].seconds for r in right) for name in (OURS, UNSHARED)

@@ -78,6 +78,10 @@ class Device(ABC):
     @abstractmethod
     def sweep(self, calls: Sequence[Call]) -> Sweep: ...
 
+    def sweep_long(self, call: Call) -> Sweep:
+        """For a call that takes far longer than its launch."""
+        return self.sweep([call])
+
 
 class BenchDevice(Device):
     """A device on which the whole method can be followed."""
@@ -112,7 +116,7 @@ class Cpu(BenchDevice):
         return lambda: clock(calls)
 
     def try_limits(self, dtype: str) -> Limits:
-        flops = _core.measure_flops_per_second(dtype)
+        flops = _core.measure_flops_per_second("bfloat16" if dtype == _arrays.FLOAT8 else dtype)
         return Limits(_core.measure_read_bytes_per_second(self._uncached), flops)
 
     def repeat(self, array: HostArray, times: int) -> Any:

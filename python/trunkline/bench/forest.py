@@ -61,6 +61,21 @@ class Forest:
                 path.append(node)
         return paths
 
+    def unseen(self, window: int | None) -> dict[Node, NDArray[np.int64]]:
+        """For each request of each node, how many of the node's tokens lie behind its window."""
+        unseen = {node: np.zeros(node.requests, np.int64) for node in self.nodes}
+        for request, path in enumerate(self.paths() if window else []):
+            behind = sum(node.tokens for node in path) - (window or 0)
+            for node in path:
+                unseen[node][request - node.first] = min(max(behind, 0), node.tokens)
+                behind -= node.tokens
+        return unseen
+
+    def visible_tokens(self, window: int | None) -> tuple[int, int]:
+        """The distinct tokens that some request sees, and the sum of what each sees."""
+        seen = [node.tokens - counts for node, counts in self.unseen(window).items()]
+        return sum(int(each.max()) for each in seen), sum(int(each.sum()) for each in seen)
+
     def levels(self) -> list[list[Node]]:
         """The shared nodes by depth, then all leaves: the calls that a cascade makes."""
         shared = sorted((node for node in self.nodes if node.requests > 1), key=lambda n: n.depth)

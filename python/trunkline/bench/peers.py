@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -32,10 +32,17 @@ class Level:
     kernel: str
 
 
-Form = TypeVar("Form", Level, Contestant)
+class _Timed(Protocol):
+    @property
+    def sweep(self) -> Sweep: ...
+
+
+Form = TypeVar("Form", bound=_Timed)
 
 
 def enter_peer(name: str, case: Case, device: Device) -> Contestant:
+    if case.features.window:
+        raise CannotRun("a window has no peer")
     if name == CASCADE:
         levels, sources = case.forest.levels(), {node: [node] for node in case.forest.nodes}
     else:
@@ -47,14 +54,14 @@ def enter_peer(name: str, case: Case, device: Device) -> Contestant:
     peers = [_Peer(case, device, sources, dtype) for dtype in dtypes]
     kernels = torch_kernels.kernels_for(device.name, case.heads.latent)
     try:
-        return _fastest([partial(peer.enter, levels, kernels) for peer in peers])
+        return fastest([partial(peer.enter, levels, kernels) for peer in peers])
     except CannotRun:
         if name == CASCADE:  # its merge needs the log-sum-exps
             raise
-    return _fastest([partial(peer.enter, levels, [torch_kernels.PUBLIC_KERNEL]) for peer in peers])
+    return fastest([partial(peer.enter, levels, [torch_kernels.PUBLIC_KERNEL]) for peer in peers])
 
 
-def _fastest(builders: Sequence[Callable[[], Form]]) -> Form:
+def fastest(builders: Sequence[Callable[[], Form]]) -> Form:
     """Tries each form that can be built, holding no more than two at a time."""
     reasons = []
 
@@ -111,7 +118,7 @@ class _Peer:
             for kernel in kernels
             if len(kernel.batches(nodes)) <= allowed
         ]
-        return builders[0]() if len(builders) == 1 else _fastest(builders)
+        return builders[0]() if len(builders) == 1 else fastest(builders)
 
     def _level(self, kernel: Kernel, nodes: list[Node]) -> Level:
         steps: list[Callable[[int], State]] = []

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -29,11 +29,20 @@ class CannotRun(Exception):
     """A workload or a peer is left out, for the reason in the message."""
 
 
+class Checked(Protocol):
+    """A case of decode or of prefill."""
+
+    @property
+    def reference(self) -> Array: ...
+
+    def error(self, out: Array) -> float: ...
+
+
 @dataclass(frozen=True)
 class Contestant:
     sweep: Sweep
     fetch: Callable[[Any], Array]
-    """Turns what a call returned into [requests, q_heads, v_dim]."""
+    """Turns what a call returned into the case's `out_shape`."""
     dtype: str
     kernel: str
 
@@ -77,7 +86,13 @@ def enter_trunkline(
     for name, share in {OURS: True, UNSHARED: False}.items():
         try:
             plans[name] = plan = tl.plan(
-                q, keys[0], values[0], *case.batch, share=share, batch_invariant=batch_invariant
+                q,
+                keys[0],
+                values[0],
+                *case.batch,
+                window=case.features.bounds,
+                share=share,
+                batch_invariant=batch_invariant,
             )
         except (ValueError, TypeError) as error:
             raise CannotRun(str(error)) from None
@@ -89,7 +104,7 @@ def enter_trunkline(
 
 
 def race(
-    case: Case,
+    case: Checked,
     contestants: dict[str, Contestant],
     rounds: int,
     after_round: Callable[[], None] = lambda: None,

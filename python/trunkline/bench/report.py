@@ -64,7 +64,8 @@ def times_table(results: Sequence[Result]) -> str:
     rows = [["time per layer", "batch", "floor", *titles, "planning"]]
     for result in results:
         times = [_time_cell(result, name) for name in names]
-        floor, planning = duration(result.floor_seconds), duration(result.planning_seconds)
+        floor = duration(result.floor_seconds)
+        planning = "-" if result.planning_seconds is None else duration(result.planning_seconds)
         rows.append([result.name, str(result.requests), floor, *times, planning])
     return table(rows)
 

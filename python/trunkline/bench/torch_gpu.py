@@ -2,7 +2,7 @@
 
 import gc
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
@@ -12,12 +12,14 @@ import torch
 
 import trunkline as tl
 from trunkline.bench.arrays import Array, Arrays, HostArray
+from trunkline.bench.case import FLOAT8
 from trunkline.bench.devices import BenchDevice, Call, Gpu, Limits, Sweep
 
 HOPPER_ATTENTION_FLOPS = 650e12
 HOPPER_SMS = 132  # the H100 SXM and the H200; cut-down parts cannot reach that peak
 LAUNCH_AND_MERGE_SECONDS = 5e-6
 LEAST_CALLS_PER_GRAPH = 8  # spreads the cost of the events and of the graph's own launch
+LONG_CALLS_PER_TURN = 3
 STREAM_BYTES = 2**30
 PRODUCT_SIZE = 4096
 
@@ -60,6 +62,16 @@ def _without_collection() -> Iterator[None]:
         gc.enable()
 
 
+def _time_with_events(launch: Callable[[], list[Any]], calls: int) -> tuple[float, list[Any]]:
+    start, stop = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
+    launch()  # keeps the GPU busy while the host queues the timed one
+    start.record()
+    outputs = launch()
+    stop.record()
+    stop.synchronize()
+    return start.elapsed_time(stop) / 1e3 / calls, outputs
+
+
 class TorchGpu(Gpu, BenchDevice):
     def __init__(self, index: int) -> None:
         super().__init__(index)
@@ -67,6 +79,7 @@ class TorchGpu(Gpu, BenchDevice):
         self.arrays = TorchArrays(self.name)
         gpu = tl.info().gpus[index]
         self._is_whole_hopper = gpu.compute_capability == 90 and gpu.sms >= HOPPER_SMS
+        self._has_fp8_products = gpu.kernel == "sm90"
         self._capture_stream = cuda.Stream()  # PyTorch's own stays on the first device it saw
 
     def put(self, array: Array, copies: int) -> list[Any]:
@@ -85,23 +98,29 @@ class TorchGpu(Gpu, BenchDevice):
         with _without_collection(), cuda.graph(graph, stream=self._capture_stream):
             outputs = [call() for call in calls]
 
-        def timed() -> tuple[float, list[Any]]:
-            start, stop = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
-            graph.replay()  # keeps the GPU busy while the host queues the timed replay
-            start.record()
+        def replay() -> list[Any]:
             graph.replay()
-            stop.record()
-            stop.synchronize()
             # Using `calls` here also keeps alive the tensors that the graph points to.
-            return start.elapsed_time(stop) / 1e3 / len(calls), outputs
+            return outputs[: len(calls)]
 
-        return timed
+        return partial(_time_with_events, replay, len(calls))
+
+    def sweep_long(self, call: Call) -> Sweep:
+        """Without a graph, in which a dense call would plan every time."""
+
+        def repeat() -> list[Any]:
+            return [call() for _ in range(LONG_CALLS_PER_TURN)]
+
+        return partial(_time_with_events, repeat, LONG_CALLS_PER_TURN)
 
     def try_limits(self, dtype: str) -> Limits:
         bandwidth = max(moved / sweep()[0] for moved, sweep in self._streams)
-        if self._is_whole_hopper:
-            return Limits(bandwidth, HOPPER_ATTENTION_FLOPS, LAUNCH_AND_MERGE_SECONDS)
-        return Limits(bandwidth, 2 * PRODUCT_SIZE**3 / self._product()[0], LAUNCH_AND_MERGE_SECONDS)
+        flops = HOPPER_ATTENTION_FLOPS
+        if not self._is_whole_hopper:
+            flops = 2 * PRODUCT_SIZE**3 / self._product()[0]
+        if dtype == FLOAT8 and self._has_fp8_products:
+            flops *= 2
+        return Limits(bandwidth, flops, LAUNCH_AND_MERGE_SECONDS)
 
     def repeat(self, array: HostArray, times: int) -> Any:
         return self.put(array, 1)[0].expand(times, *array.shape)

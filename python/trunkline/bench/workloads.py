@@ -31,12 +31,32 @@ class Heads:
 
 
 @dataclass(frozen=True)
+class Features:
+    prefill: bool = False
+    """Whether every token of a request is a query, and not just its last."""
+    causal: bool = True
+    window: int | None = None
+    """The most tokens that a query sees up to and including its own."""
+    fp8: bool = False
+    """Of the cache in decode, and of Q, K and V in prefill."""
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The window, as trunkline takes it."""
+        return (self.window or 0) - 1, -1
+
+
+PLAIN_DECODE = Features()
+
+
+@dataclass(frozen=True)
 class Workload:
     name: str
     suite: str
     heads: Heads
     requests: list[Request]
     page_tokens: int | None = None
+    features: Features = PLAIN_DECODE
 
 
 def requests_of(trees: Any) -> list[Request]:
@@ -72,11 +92,10 @@ def load(path: Path) -> list[Workload]:
         try:
             heads, requests = _heads(record), requests_of(field(record, "forest"))
             name, suite = _label(field(record, "name")), _label(record.get("suite", "custom"))
-            size = record.get("page_size")
-            page_tokens = None if size is None else whole(size, '"page_size"', 1)
+            page_tokens, features = _count(record, "page_size"), _features(record, requests)
         except ValueError as error:
             raise UsageError(f"{path}, workload {number}: {error}") from None
-        workloads.append(Workload(name, suite, heads, requests, page_tokens))
+        workloads.append(Workload(name, suite, heads, requests, page_tokens, features))
     return workloads
 
 
@@ -96,11 +115,27 @@ def _require_known(kind: str, wanted: Sequence[str], known: Sequence[str]) -> No
 def _heads(record: Any) -> Heads:
     keys = ("q_heads", "kv_heads", "qk_dim", "v_dim")
     q_heads, kv_heads, qk_dim, v_dim = (whole(field(record, key), f'"{key}"', 1) for key in keys)
-    if not isinstance(latent := record.get("latent", False), bool):
-        raise ValueError(f'"latent" must be true or false, not {quote(latent)}')
+    latent = _flag(record, "latent")
     if latent and v_dim > qk_dim:
         raise ValueError('"latent" makes V the start of K, so "v_dim" cannot exceed "qk_dim"')
     return Heads(q_heads, kv_heads, qk_dim, v_dim, latent)
+
+
+def _features(record: Any, requests: list[Request]) -> Features:
+    prefill, causal = _flag(record, "prefill"), _flag(record, "causal", True)
+    if prefill and {tuple(b.tokens for b in r) for r in requests} != {(requests[0][0].tokens,)}:
+        raise ValueError('with "prefill", the forest must be [[[sequences, tokens]]]')
+    return Features(prefill, causal, _count(record, "window"), _flag(record, "fp8"))
+
+
+def _flag(record: Any, key: str, default: bool = False) -> bool:
+    if not isinstance(value := record.get(key, default), bool):
+        raise ValueError(f'"{key}" must be true or false, not {quote(value)}')
+    return value
+
+
+def _count(record: Any, key: str) -> int | None:
+    return None if record.get(key) is None else whole(record[key], f'"{key}"', 1)
 
 
 def _label(value: Any) -> str:
