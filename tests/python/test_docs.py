@@ -10,7 +10,15 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/pytorch.md", "docs/flashinfer.md", "docs/mla.md"]
+    "page",
+    [
+        "README.md",
+        "docs/api.md",
+        "docs/features.md",
+        "docs/pytorch.md",
+        "docs/flashinfer.md",
+        "docs/mla.md",
+    ],
 )
 def test_python_blocks_run_in_order(page):
     text = (ROOT / page).read_text(encoding="utf-8")
