@@ -1,0 +1,291 @@
+"""FlashAttention-2's forward pass, with its signatures. Importing this imports PyTorch.
+
+An LSE is float32 in natural log, (batch, heads, seqlen_q) or with offsets (heads, total_q). A query
+that sees no key gives zeros and +inf. Dropout, and a backward pass through any result, raise.
+"""
+
+from collections.abc import Sequence
+from math import inf, nan
+from typing import Any
+
+from torch import Tensor
+
+from trunkline.compat._flash.attention import Options, Pages, attend
+from trunkline.compat._flash.kvcache import NewTokens, attend_to_cache
+from trunkline.compat._flash.slots import Cache
+from trunkline.compat._flash.tokens import count_tokens, locate
+from trunkline.compat._refusal import refuse_for
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Attention over dense (batch, seqlen, heads, dim) tensors.
+
+    Args:
+        dropout_p: Must be 0.
+        alibi_slopes: float32 (heads) or (batch, heads).
+        deterministic: No effect, since the same inputs always give the same bits.
+
+    Returns:
+        out, or with `return_attn_probs` (out, lse, S_dmask). Without dropout, the last is empty.
+    """
+    options = _options(
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
+    )
+    return _dense(q, k, v, options)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` for kv of (batch, seqlen, 2, heads, dim)."""
+    options = _options(
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
+    )
+    k, v = _unpack("kv", kv, 2)
+    return _dense(q, k, v, options)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` for qkv of (batch, seqlen, 3, heads, dim)."""
+    options = _options(
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
+    )
+    q, k, v = _unpack("qkv", qkv, 3)
+    return _dense(q, k, v, options)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """`flash_attn_func` for packed (total, heads, dim) tensors.
+
+    Args:
+        cu_seqlens_q, cu_seqlens_k: (batch + 1), where each request starts.
+        block_table: (batch, max_pages). With it, k and v are (pages, page_size, heads, dim), and
+            the pages that requests share are read only once.
+    """
+    options = _options(
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
+    )
+    return _varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_k, options, block_table)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` for kv of (total, 2, heads, dim)."""
+    options = _options(
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
+    )
+    k, v = _unpack("kv", kv, 2)
+    return _varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_k, options)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` for qkv of (total, 3, heads, dim)."""
+    options = _options(
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
+    )
+    q, k, v = _unpack("qkv", qkv, 3)
+    return _varlen(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, options)
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Attention over a dense or paged cache, reading the pages that requests share only once.
+
+    The arguments mean what they do in `flash_attn_3.flash_attn_with_kvcache`.
+
+    Returns:
+        out, or with `return_softmax_lse` (out, lse).
+    """
+    options = Options(
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        return_softmax_lse,
+        alibi_slopes=alibi_slopes,
+        num_splits=num_splits,
+    )
+    cache = Cache(k_cache, v_cache, block_table, cache_batch_idx, cache_leftpad)
+    new = NewTokens(k, v, rotary_cos, rotary_sin, rotary_interleaved)
+    out, lse = attend_to_cache(q, None, None, cache, cache_seqlens, new, options)
+    if lse is None:
+        return out
+    keys = cache.room() if cache_seqlens is None else cache_seqlens
+    keys = keys + (0 if k is None else k.shape[1]) - (0 if cache_leftpad is None else cache_leftpad)
+    return out, _convert_lse(lse, q, None, keys, cache.room(), options)
+
+
+def _options(
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: Sequence[int],
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    return_lse: bool,
+) -> Options:
+    refuse_for("FlashAttention", "dropout_p", dropout_p, "dropout", 0.0)
+    return Options(
+        softmax_scale, causal, window_size, softcap, return_lse, alibi_slopes=alibi_slopes
+    )
+
+
+def _unpack(name: str, packed: Tensor, parts: int) -> tuple[Tensor, ...]:
+    if packed.ndim < 4 or packed.shape[-3] != parts:
+        raise ValueError(f"{name} has shape {list(packed.shape)}. Give (..., {parts}, heads, dim).")
+    return packed.unbind(-3)
+
+
+def _dense(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
+    out, lse = attend(q, k, v, None, options)
+    if lse is None:
+        return out
+    return out, _convert_lse(lse, q, None, k.shape[1], k.shape[1], options), q.new_empty(0)
+
+
+def _varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_k: int,
+    options: Options,
+    block_table: Tensor | None = None,
+) -> Any:
+    if block_table is None:
+        out, lse = attend(
+            q, k, v, None, options, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k
+        )
+    else:
+        pages = Pages(block_table, cu_seqlens_k.diff())
+        out, lse = attend(q, k, v, None, options, pages, cu_seqlens_q=cu_seqlens_q)
+    if lse is None:
+        return out
+    lse = _convert_lse(lse, q, cu_seqlens_q, cu_seqlens_k.diff(), max_seqlen_k, options)
+    return out, lse, q.new_empty(0)
+
+
+def _convert_lse(
+    lse: Tensor,
+    q: Tensor,
+    cu_seqlens_q: Tensor | None,
+    keys: Tensor | int,
+    max_keys: int,
+    options: Options,
+) -> Tensor:
+    """To FlashAttention-2's conventions. `keys` counts those of each request."""
+    left, right = options.window()
+    slopes = options.alibi_slopes
+    # Its causal kernel adds slope * j to the score of key j, not -slope * (position - j).
+    if slopes is not None and right == 0 and not 0 <= left < max_keys:
+        request, index = locate(q, cu_seqlens_q)
+        first = keys - count_tokens(q, cu_seqlens_q)
+        position = index + (first[request] if isinstance(first, Tensor) else first)
+        if slopes.ndim == 2 and slopes.shape[0] > 1:
+            slopes = slopes[request]
+        lse = lse + (slopes * position[..., None]).mT
+    return lse.nan_to_num(nan=nan, posinf=inf, neginf=inf).contiguous()
