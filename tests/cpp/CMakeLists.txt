@@ -13,15 +13,17 @@ target_compile_options(test_support PRIVATE -O2 -ffp-contract=off)
 
 # The time goes into the library and the reference, so these need no optimisation.
 add_library(test_suites OBJECT
-  append_test.cpp attention_test.cpp bad_values_test.cpp capacity_test.cpp cases.cpp errors_test.cpp
-  feature_cases.cpp fixture.cpp graph_test.cpp invariance_test.cpp latent_cases.cpp merge_test.cpp
-  offsets_test.cpp plan_test.cpp planner_test.cpp random_case.cpp stream_test.cpp)
+  append_test.cpp attention_test.cpp bad_values_test.cpp capacity_test.cpp cases.cpp dense_test.cpp
+  errors_test.cpp feature_cases.cpp feature_errors_test.cpp fixture.cpp fp8_test.cpp graph_test.cpp
+  invariance_test.cpp latent_cases.cpp merge_test.cpp offsets_test.cpp plan_test.cpp
+  planner_test.cpp random_case.cpp rotate_test.cpp stream_test.cpp)
 target_link_libraries(test_suites PUBLIC test_objects GTest::gtest_main)
 target_compile_options(test_suites PUBLIC -O0)
 
 # These need a CUDA runtime, and each program compiles them against its own.
-set(cuda_sources device_planner_test.cpp racing_batch_test.cpp device_test.cpp support/cuda_queue.cpp)
-set_source_files_properties(device_planner_test.cpp racing_batch_test.cpp PROPERTIES
+set(planner_sources device_planner_test.cpp prefill_test.cpp racing_batch_test.cpp twins.cpp)
+set(cuda_sources ${planner_sources} device_test.cpp support/cuda_queue.cpp)
+set_source_files_properties(${planner_sources} PROPERTIES
   INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/src COMPILE_OPTIONS -ffp-contract=off)
 
 add_executable(native_tests cpu_test.cpp support/native_backends.cpp)
@@ -56,7 +58,8 @@ endfunction()
 function(add_emulated_test name best_isa)
   set(selection Cpu.Forcing* Cpu.Finds* Merge.* Append.* PlanLife.Nan* Random/*/?
                 */numerics_*overflow* */numerics_very* */pages_nan* */pages_empty* */mask_window*
-                */dims_sweep_?0 */rows_1?_* */layout_odd*72 */latent_odd_dims*)
+                */dims_sweep_?0 */rows_1?_* */layout_odd*72 */latent_odd_dims*
+                Fp8.*/*_serial Rotate.*/*_serial Mixed/*/?_* */softcap_in_every_loop)
   list(JOIN selection : filter)
   add_sharded_test(${name} SHARDS 1 LABEL emulated ENVIRONMENT TRUNKLINE_TEST_BEST_ISA=${best_isa}
                    COMMAND ${ARGN} $<TARGET_FILE:native_tests> --gtest_filter=${filter})

@@ -24,9 +24,10 @@ struct Tokens {
   Array k, v, slots;
 };
 
-void append_to(const Scenario& caches, const Tokens& tokens, Device device) {
+void append_to(const Scenario& caches, const Tokens& tokens, Device device,
+               const AppendOptions& options = {}) {
   append(tokens.k.on(device), tokens.v.on(device), caches.k_cache.on(device),
-         caches.v_cache.on(device), tokens.slots.on(device));
+         caches.v_cache.on(device), tokens.slots.on(device), options);
   caches.k_cache.fetch();
   caches.v_cache.fetch();
 }
@@ -138,6 +139,70 @@ TEST_P(Append, RejectsArraysThatDisagree) {
   EXPECT_TRUE(rejects("v", with(&Tokens::v, valid.v.slice(2, 0, 64))));
   EXPECT_TRUE(rejects("slots", with(&Tokens::slots, valid.slots.slice(0, 0, 1))));
   EXPECT_TRUE(rejects("slots", with(&Tokens::slots, Array::of(DType::float32, {2}, {0, 1}))));
+  caches.k_cache.fetch();
+  caches.v_cache.fetch();
+  EXPECT_TRUE(hold_only(caches, Tokens(caches.spec, DType::bfloat16, {})));
+}
+
+/// What `append` should store of `tokens`, before it rounds.
+Tokens as_stored(const Case& spec, const Tokens& tokens, const RotaryTables& rotary,
+                 const std::vector<double>& k_scales, double v_scale) {
+  const std::vector<float> slots = tokens.slots.values();
+  const Tokens stored(spec, DType::float32, {slots.begin(), slots.end()});
+  for (int token = 0; token < std::ssize(slots); ++token) {
+    for (int head = 0; head < spec.heads.kv && slots[token] >= 0; ++head) {
+      const auto store = [&](const Array& to, std::vector<float> row, double scale) {
+        for (float& x : row) x /= static_cast<float>(scale);
+        to.set_row({token, head}, row);
+      };
+      const auto position = static_cast<int>(rotary.positions.get({token}));
+      store(stored.v, tokens.v.row({token, head}), v_scale);
+      store(stored.k,
+            rotary.turned(tokens.k.row({token, head}), position,
+                          spec.dims.is_latent() ? spec.dims.v : 0),
+            k_scales[head]);
+    }
+  }
+  return stored;
+}
+
+TEST_P(Append, TurnsKAndDividesByTheScales) {
+  const Case cases[] = {
+      {.dims = {64, 32}},
+      {.dims = {72, 40}, .precision = kFp16, .layout = Layout::odd_strides},
+      {.dims = {48}, .precision = kFp8, .layout = Layout::fused},
+      {.dims = {320, 256, Cache::latent}, .precision = kFp8, .index_dtype = DType::int64}};
+  for (const Case& spec : cases) {
+    for (const bool interleaved : {false, true}) {
+      const Scenario caches = empty_caches(3, spec);
+      const Tokens tokens(spec, DType::float16, {47, -1, 0, 16});
+      RotaryTables rotary(9, interleaved ? 48 : 20, interleaved, DType::bfloat16, spec.layout);
+      rotary.positions = Array::of(spec.index_dtype, {4}, {8, -1, 0, 5}, spec.layout);
+      const std::vector<double> k_scales{0.3, -1.7};
+      const Array k_scale = Array::of(DType::float32, {2}, k_scales, spec.layout);
+      append_to(caches, tokens, device(), {k_scale.on(device()), 0.007, rotary.on(device())});
+      EXPECT_TRUE(hold_only(caches, as_stored(spec, tokens, rotary, k_scales, 0.007)))
+          << spec.dims.qk << ", " << interleaved;
+    }
+  }
+}
+
+TEST_P(Append, RejectsBadOptions) {
+  const Scenario caches = empty_caches(2);
+  const Tokens tokens(caches.spec, DType::bfloat16, {0, 1});
+  const auto with = [&](const AppendOptions& options) {
+    return [&, options] { append_to(caches, tokens, device(), options); };
+  };
+  const Array scales = Array::normal(DType::float32, {2, 2}, 0);
+  EXPECT_TRUE(rejects("k_scale", with({.k_scale = 0.0})));
+  EXPECT_TRUE(rejects("v_scale", with({.v_scale = NAN})));
+  EXPECT_TRUE(rejects("v_scale", with({.v_scale = scales.on(device())})));
+  RotaryTables rotary(4, 64, false);
+  EXPECT_TRUE(rejects("positions", with({.rotary = rotary.on(device())})));
+  rotary.positions = Array::of(DType::int32, {2}, {3, 4});
+  if (device().is_cpu()) {
+    EXPECT_TRUE(rejects("rotary_cos", with({.rotary = rotary.on(device())})));
+  }
   caches.k_cache.fetch();
   caches.v_cache.fetch();
   EXPECT_TRUE(hold_only(caches, Tokens(caches.spec, DType::bfloat16, {})));

@@ -31,14 +31,15 @@ TEST_P(Attention, MatchesReference) {
   if (spec.fp8) precisions.assign(kFp8Precisions.begin(), kFp8Precisions.end());
   if (spec.precision) precisions = {*spec.precision};
   bool ran = false;
-  std::size_t turn = spec.name.size();
+  std::size_t turn = spec.name.size() + spec.seed;
   for (const Precision precision : precisions) {
     spec.precision = precision;
     std::vector<Backend> able;
     std::size_t place = turn++;
     for (const Backend& backend : backends()) {
-      // The model is slow, so its back ends take bf16 and fp16 in turns. Each kernel gets both.
-      const bool sits_out = precisions.size() > 1 && place++ % 2 == 0;
+      // The model is slow, so its back ends take the precisions in turns. Each kernel gets all.
+      const bool sits_out = spec.brief ? place % 3 != 0 : precisions.size() > 1 && place % 2 == 0;
+      ++place;
       if (backend.modelled && (spec.large || sits_out)) continue;
       if (backend.supports(spec)) able.push_back(backend);
     }

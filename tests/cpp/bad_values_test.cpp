@@ -1,4 +1,7 @@
 // Bad values that lie on a GPU: NaN rows, right neighbours, and the CPU's message from `check`.
+#include <utility>
+
+#include "cases.h"
 #include "fixture.h"
 #include "support/engine.h"
 
@@ -15,16 +18,33 @@ constexpr Range kSecond{1, 4};  // the tokens of request 1
 constexpr Range kLast{8, 11};
 constexpr Range kEveryToken{0, 14};
 
+/// The last three also have `seqused_q`, `left_pad` and sink tokens.
+enum class Form : std::uint8_t { table, csr, indexed, dense, packed };
+
 /// Requests 0 to 3 share 32 pages. q has three rows of padding.
-Case valid(bool csr) {
-  return {.requests = with_queries({1, 3}, behind(512, lengths({5, 40, 0, 17}))) +
-                      with_queries({0, 3}, lengths({30, 50})),
-          .heads = {3, 3},
-          .dims = {32},
-          .plan = {.capacity = Capacity{6, 14}},
-          .index_dtype = DType::int64,
-          .csr = csr,
-          .padded_to = {6, 14, kWidth, kPages}};
+Case valid(Form form = Form::table) {
+  Case spec{.requests = with_queries({1, 3}, behind(512, lengths({5, 40, 0, 17}))) +
+                        with_queries({0, 3}, lengths({30, 50})),
+            .heads = {3, 3},
+            .dims = {32},
+            .plan = {.capacity = Capacity{6, 14}},
+            .index_dtype = DType::int64,
+            .csr = form == Form::csr,
+            .padded_to = {6, 14, kWidth, kPages}};
+  if (form == Form::table || form == Form::csr) return spec;
+  spec.requests = with_left_pad({3}, spec.requests);
+  spec.requests[1].queries = 2;
+  spec.requests[1].unused_queries = 1;
+  spec.heads = {2, 1};
+  spec.dims = {16};
+  spec.plan.window = {60, 0};
+  spec.plan.sink_tokens = 20;
+  spec.keys = form == Form::indexed ? Keys::paged
+              : form == Form::dense ? Keys::dense
+                                    : Keys::packed;
+  spec.batch_index = form != Form::packed;
+  if (form == Form::dense) spec.padded_to.pages = 7;
+  return spec;
 }
 
 struct Mistake {
@@ -33,7 +53,7 @@ struct Mistake {
   Index index;
   double value;
   Range nan_tokens;
-  bool csr = false;
+  Form form = Form::table;
 };
 
 constexpr Mistake kMistakes[] = {
@@ -48,25 +68,43 @@ constexpr Mistake kMistakes[] = {
     {"offsets not from 0", &Scenario::cu_seqlens_q, {0}, 1, kEveryToken},
     {"falling offsets", &Scenario::cu_seqlens_q, {2}, 0, kEveryToken},
     {"offsets past 32 bits", &Scenario::cu_seqlens_q, {6}, 0x1p32 + 11, kEveryToken},
-    {"CSR longer than its row", &Scenario::seq_lens, {1}, 600, kSecond, true},
-    {"CSR page", &Scenario::block_table, {7}, kPages, {0, 1}, true},
-    {"negative CSR offset", &Scenario::page_indptr, {0}, -1, {0, 1}, true},
-    {"CSR offset past the table", &Scenario::page_indptr, {6}, 6 * kWidth + 1, kLast, true},
-    {"CSR offset between two rows", &Scenario::page_indptr, {1}, 0x1p40, {0, 4}, true},
+    {"CSR longer than its row", &Scenario::seq_lens, {1}, 600, kSecond, Form::csr},
+    {"CSR page", &Scenario::block_table, {7}, kPages, {0, 1}, Form::csr},
+    {"negative CSR offset", &Scenario::page_indptr, {0}, -1, {0, 1}, Form::csr},
+    {"CSR offset past the table", &Scenario::page_indptr, {6}, 6 * kWidth + 1, kLast, Form::csr},
+    {"CSR offset between two rows", &Scenario::page_indptr, {1}, 0x1p40, {0, 4}, Form::csr},
+    {"more used queries than tokens", &Scenario::seqused_q, {1}, 4, kSecond, Form::indexed},
+    {"negative used queries", &Scenario::seqused_q, {5}, -1, kLast, Form::indexed},
+    {"used queries past 32 bits", &Scenario::seqused_q, {1}, kWrapsToOne, kSecond, Form::dense},
+    {"more padding than tokens", &Scenario::left_pad, {5}, 51, kLast, Form::indexed},
+    {"negative padding", &Scenario::left_pad, {1}, -1, kSecond, Form::packed},
+    {"padding past 32 bits", &Scenario::left_pad, {1}, kWrapsToOne, kSecond, Form::dense},
+    {"index past the table", &Scenario::batch_index, {1}, 7, kSecond, Form::indexed},
+    {"index past 32 bits", &Scenario::batch_index, {5}, kWrapsToOne, kLast, Form::indexed},
+    {"negative index", &Scenario::batch_index, {1}, -1, kSecond, Form::dense},
+    {"index past the caches", &Scenario::batch_index, {5}, 7, kLast, Form::dense},
+    {"page of the sink tokens", &Scenario::block_table, {5, 1}, kPages, kSecond, Form::indexed},
+    {"page of the window", &Scenario::block_table, {5, 34}, -1, kSecond, Form::indexed},
+    {"longer than the caches", &Scenario::seq_lens, {1}, kWidth * 16 + 1, kSecond, Form::dense},
+    {"longer than its keys", &Scenario::seq_lens, {1}, 554, kSecond, Form::packed},
+    {"negative key offset", &Scenario::cu_seqlens_k, {0}, -1, {0, 1}, Form::packed},
+    {"key offset past the keys", &Scenario::cu_seqlens_k, {6}, 5000, kLast, Form::packed},
+    {"key offset between two", &Scenario::cu_seqlens_k, {1}, kWrapsToOne, {0, 4}, Form::packed},
+    {"falling offsets with sinks", &Scenario::cu_seqlens_q, {2}, 0, kEveryToken, Form::packed},
 };
 
 TEST_P(BadValues, SpoilOnlyTheirRowsUntilTheNextUpdate) {
-  for (const bool csr : {false, true}) {
-    const Scenario good(valid(csr));
+  for (const Form form : {Form::table, Form::csr, Form::indexed, Form::dense, Form::packed}) {
+    const Scenario good(valid(form));
     const Reference reference(good);
-    Engine engine(GetParam(), valid(csr));
+    Engine engine(GetParam(), valid(form));
     Plan plan = engine.plan();
     const Calls replay = engine.queue->capture([&] { engine.step(plan); });
 
     for (const Mistake& mistake : kMistakes) {
-      if (mistake.csr != csr) continue;
+      if (mistake.form != form) continue;
       SCOPED_TRACE(mistake.what);
-      const Scenario bad(valid(csr));
+      const Scenario bad(valid(form));
       (bad.*mistake.array).set(mistake.index, mistake.value);
       engine.load(bad);
       replay();
@@ -83,7 +121,7 @@ TEST_P(BadValues, SpoilOnlyTheirRowsUntilTheNextUpdate) {
 }
 
 TEST_P(BadValues, MoreQueryTokensThanTheCapacitySpoilEveryRow) {
-  const Scenario scenario(valid(false));
+  const Scenario scenario(valid());
   scenario.cu_seqlens_q.set({6}, kEveryToken.end + 1);
   Plan plan = scenario.plan(device());
   EXPECT_EQ(Reference(scenario).first_fault(scenario.run(plan, device()), kEveryToken), "");
@@ -91,7 +129,7 @@ TEST_P(BadValues, MoreQueryTokensThanTheCapacitySpoilEveryRow) {
 }
 
 TEST_P(BadValues, ABadPageThatIsSharedSpoilsAllWhoHoldIt) {
-  const Scenario scenario(valid(false));
+  const Scenario scenario(valid());
   for (const int row : {0, 1}) scenario.block_table.set({row, 9}, -7);
   Plan plan = scenario.plan(device());
   EXPECT_EQ(Reference(scenario).first_fault(scenario.run(plan, device()), {0, 4}), "");
@@ -100,7 +138,7 @@ TEST_P(BadValues, ABadPageThatIsSharedSpoilsAllWhoHoldIt) {
 }
 
 TEST_P(BadValues, OneArrayOnTheGpuIsEnoughToDeferTheCheck) {
-  const Scenario scenario(valid(false));
+  const Scenario scenario(valid());
   scenario.seq_lens.set({1}, -1);
   Batch batch = scenario.batch(Device::cpu());
   batch.block_table = scenario.block_table.on(device());
@@ -110,7 +148,7 @@ TEST_P(BadValues, OneArrayOnTheGpuIsEnoughToDeferTheCheck) {
 }
 
 TEST_P(BadValues, AQShorterThanThePlannedTokensGivesNanAndWritesNoFurther) {
-  const Engine engine(GetParam(), valid(false));
+  const Engine engine(GetParam(), valid());
   Plan plan = engine.plan();
   Inputs inputs = engine.inputs;
   Outputs outputs = engine.outputs;
@@ -124,6 +162,63 @@ TEST_P(BadValues, AQShorterThanThePlannedTokensGivesNanAndWritesNoFurther) {
   engine.step(plan);
   EXPECT_TRUE(matches_reference(engine.held(), engine.result()));
   EXPECT_NO_THROW(plan.check(engine.stream));
+}
+
+TEST_P(BadValues, ALengthPastAFullCacheAppendsNothing) {
+  for (const Keys keys : {Keys::paged, Keys::dense}) {
+    const Scenario scenario({.requests = {{.length = 32, .queries = 2}},
+                             .dims = {16},
+                             .append = Appending{},
+                             .keys = keys,
+                             .padded_to = {.table_width = 2}});
+    scenario.seq_lens.set({0}, 33);
+    Plan plan = scenario.plan(device());
+    const Result result = scenario.blank_result();
+    plan.run(scenario.inputs(device()), result.on(device()));
+    result.fetch();
+    EXPECT_EQ(Reference(scenario).first_fault(result, {0, 2}), "");
+    EXPECT_TRUE(scenario.is_untouched());
+    EXPECT_TRUE(rejects("seq_lens", [&] { plan.check(); }));
+  }
+}
+
+TEST_P(BadValues, APositionPastTheRotaryTablesSpoilsItsRow) {
+  Scenario scenario({.requests = with_queries({3, 1}, lengths({33, 9})),
+                     .dims = {16},
+                     .append = Appending{.rotary_dim = 8}});
+  scenario.rotary = {32, 8, false};
+  Result result = scenario.run(device());
+  EXPECT_NE(std::exchange(result.side_effect, ""), "") << "the key is NaN too";
+  EXPECT_EQ(Reference(scenario).first_fault(result, {2, 3}), "");
+}
+
+TEST_P(BadValues, ATreeMaskTooNarrowForARequestSpoilsItsRows) {
+  Scenario scenario({.requests = with_queries({2, 3, 1}, copies(3, 20)),
+                     .dims = {16},
+                     .plan = {.causal = false},
+                     .scoring = {.tree_mask = binary_tree}});
+  const Reference reference(scenario);
+  scenario.tree_mask = scenario.tree_mask.slice(1, 0, 2);
+  EXPECT_EQ(reference.first_fault(scenario.run(device()), {2, 5}), "");
+}
+
+// Once a graph may update a plan, only the GPU knows how many requests it holds.
+TEST_P(BadValues, AnArrayWithTooFewRequestsSpoilsTheRest) {
+  for (const auto array : {&Scenario::alibi_slopes, &Scenario::k_scale, &Scenario::v_scale}) {
+    const PerHead each{scattered(0.5, 1)};
+    const Case spec{.requests = copies(4, 20),
+                    .dims = {16},
+                    .scoring = {.alibi_slopes = each, .k_scale = each, .v_scale = each}};
+    const Engine engine(GetParam(), spec);
+    Plan plan = engine.plan();
+    engine.queue->capture([&] { engine.update(plan); })();
+    engine.queue->wait();
+    Scenario scenario(spec);
+    scenario.*array = (scenario.*array).slice(0, 0, 2);
+    const Result result = scenario.run(plan, device());
+    if (array == &Scenario::v_scale) result.lse.slice(0, 2, 2).poison();  // which it leaves alone
+    EXPECT_EQ(Reference(engine.held()).first_fault(result, {2, 4}), "");
+  }
 }
 
 }  // namespace

@@ -164,6 +164,63 @@ TEST_P(Workspaces, TheSizeFollowsFromShapesOrTheCapacityAlone) {
   EXPECT_LT(size(copies(8, 0), {}, 64), size(copies(8, 0), Capacity{80, 80}, 64));
 }
 
+/// In the last, every table entry is live, and one page of each holds both sinks and window.
+std::vector<Case> with_sink_tokens() {
+  const Requests sharers = with_queries({1, 4}, behind(1024, copies(6, 40)) + lengths({3, 700}));
+  const Window window{300, 0};
+  std::vector<Case> cases{
+      {.requests = sharers, .plan = {.window = window, .sink_tokens = 600}},
+      {.requests = sharers, .plan = {.share = false, .window = window, .sink_tokens = 4}},
+      {.requests = sharers, .plan = {.window = window, .num_splits = 9, .sink_tokens = 600}},
+      {.requests = sharers,
+       .plan = {.window = window, .batch_invariant = true, .sink_tokens = 600}},
+      {.requests = with_queries({200}, lengths({200})),
+       .plan = {.sink_tokens = 4, .attention_chunk = 50}},
+      {.requests = copies(9, 48), .plan = {.window = {30, 0}, .sink_tokens = 17}}};
+  for (Case& spec : cases) {
+    spec.heads = {2, 1};
+    spec.dims = {16};
+  }
+  return cases;
+}
+
+TEST_P(Workspaces, TheReportedSizeIsEnoughWithSinkTokens) {
+  for (const Case& spec : with_sink_tokens()) {
+    Scenario scenario(spec);
+    const GuardedMemory memory(device(), size_for(scenario, device()));
+    scenario.spec.plan.workspace = memory.buffer();
+    scenario.spec.plan.capacity = {std::ssize(spec.requests), scenario.query_tokens,
+                                   scenario.block_table.size(1)};
+    Plan plan = scenario.plan(device());
+    SCOPED_TRACE(plan.describe());
+    EXPECT_EQ(plan.describe().find("with more memory"), std::string::npos);
+    EXPECT_TRUE(matches_reference(scenario, scenario.run(plan, device())));
+    EXPECT_TRUE(memory.guards_are_intact());
+  }
+}
+
+TEST_P(Workspaces, TheReportedSizeIsEnoughForLargeBatchesWithSinkTokens) {
+  const Requests decodes = shuffled(tree(6, {4096, 2048, 300}));
+  const Requests prefills = with_queries({1500, 1}, lengths({9000, 20, 1500}));
+  for (const Requests& requests : {decodes, prefills}) {
+    for (const bool batch_invariant : {false, true}) {
+      Scenario scenario(
+          {.requests = requests,
+           .heads = {4, 1},
+           .dims = {8},
+           .page_size = 256,
+           .plan = {.window = {1000, 0}, .batch_invariant = batch_invariant, .sink_tokens = 3000}},
+          Scenario::kTablesOnly);
+      const std::size_t bytes = size_for(scenario, device());
+      const std::shared_ptr<void> memory = allocate(device(), bytes);
+      scenario.spec.plan.workspace = {memory.get(), bytes, device()};
+      const PlanStats stats = scenario.plan(device()).stats();
+      EXPECT_LE(stats.workspace_bytes, bytes);
+      EXPECT_EQ(stats.kv_bytes_read + stats.kv_bytes_saved, scenario.per_request_kv_bytes);
+    }
+  }
+}
+
 /// Every query sees its whole request. With q = 0 it gets the mean of V, which rises by 1 with each
 /// head and with every 512 tokens.
 Case with_stated_result(const Requests& requests, bool batch_invariant) {

@@ -2,114 +2,12 @@
 #include <algorithm>
 #include <tuple>
 
-#include "api/batch.h"
-#include "api/checks.h"
 #include "cases.h"
-#include "cuda/backend.h"
 #include "fixture.h"
+#include "twins.h"
 
 namespace trunkline::test {
 namespace {
-
-template <class T, class Equal = std::equal_to<>>
-void expect_same(const char* array, const T* on_gpu, const T* on_host, std::int64_t count,
-                 Equal equal = {}) {
-  const auto index = std::mismatch(on_gpu, on_gpu + count, on_host, equal).first - on_gpu;
-  EXPECT_EQ(index, count) << array << "[" << index << "] is "
-                          << testing::PrintToString(on_gpu[index]) << ", not "
-                          << testing::PrintToString(on_host[index]);
-}
-
-auto fields(const plan::Fault& fault) {
-  return std::tie(fault.kind, fault.layout, fault.row, fault.column, fault.value, fault.context,
-                  fault.table_row);
-}
-
-bool same_node(const plan::Node& a, const plan::Node& b) {
-  const auto fields = [](const plan::Node& node) {
-    return std::tie(node.ranks, node.common, node.children, node.parent, node.chosen, node.above,
-                    node.level, node.wasted_ns);
-  };
-  return fields(a) == fields(b);
-}
-
-using Share = std::vector<WorkItem>;
-
-/// One scenario, planned in both places with the same settings.
-class Twins {
- public:
-  Twins(const Scenario& scenario, Device device)
-      : scenario_(scenario),
-        device_(device),
-        purpose_(
-            api::check_plan(scenario.inputs(device), scenario.batch(device), scenario.spec.plan)) {
-    settings_.model = runner_->cost_model();
-    const plan::BatchArrays batch = arrays(Device::cpu());
-    room_.capacity = {batch.size, scenario.q.size(0), batch.table_entries()};
-    settings_.limits = plan::limits_for(room_.capacity, settings_);
-  }
-
-  /// Only after the first plan, which sizes the GPU's memory.
-  void limit_states(std::int64_t states) { settings_.limits.states = states; }
-
-  Tally expect_same_plan() {
-    plan::HostExecutor executor;
-    const plan::Planned host = plan::make_plan(executor, arrays(Device::cpu()), settings_);
-    runner_->update(arrays(device_), settings_, room_, nullptr);
-    const plan::Fetched fetched = runner_->fetch(nullptr);
-    const plan::Planned& gpu = fetched.planned;
-
-    const Tally tally = *host.work.tally;
-    shares_.clear();
-    for (int32_t i = 0; i < tally.shares; ++i) {
-      shares_.emplace_back(host.work.items + host.work.share_begin[i],
-                           host.work.items + host.work.share_begin[i + 1]);
-    }
-    expect_same("tally", gpu.work.tally, &tally, 1);
-    EXPECT_EQ(fields(gpu.requests.fault), fields(host.requests.fault));
-    EXPECT_EQ(gpu.requests.page_count, host.requests.page_count);
-    EXPECT_EQ(gpu.forest.size, host.forest.size);
-    EXPECT_EQ(gpu.choices.shared, host.choices.shared);
-    EXPECT_EQ(gpu.choices.declined, host.choices.declined);
-    if (testing::Test::HasFailure()) return tally;
-
-    expect_same("rows", gpu.work.rows, host.work.rows, tally.rows);
-    expect_same("items", gpu.work.items, host.work.items, tally.items);
-    expect_same("share_begin", gpu.work.share_begin, host.work.share_begin,
-                settings_.model.max_shares() + 1);
-    expect_same("pages", gpu.work.pages, host.work.pages, host.requests.page_count);
-    expect_same("nodes", gpu.forest.nodes, host.forest.nodes, host.forest.node_count(), same_node);
-    EXPECT_LE(tally.states, settings_.limits.states);
-    return tally;
-  }
-
-  /// Of the last plan.
-  const std::vector<Share>& shares() const { return shares_; }
-  int tile_rows() const { return settings_.model.wide.max_rows; }
-
-  Result run() const {
-    Result result = scenario_.blank_result();
-    runner_->run(
-        api::check_run(scenario_.inputs(device_), result.on(device_), {}, purpose_, {}, {}).problem,
-        nullptr, nullptr);
-    result.fetch();
-    return result;
-  }
-
- private:
-  plan::BatchArrays arrays(Device device) const {
-    return api::check_batch(scenario_.batch(device), purpose_);
-  }
-
-  const Scenario& scenario_;
-  Device device_;
-  api::Purpose purpose_;
-  std::unique_ptr<plan::Runner> runner_ =
-      cuda::make_runner(device_.index, purpose_.settings.shape, 0, cuda::Lifetime::many_calls);
-  plan::Settings settings_ = purpose_.settings;
-  plan::Room room_;
-  std::vector<Share> shares_;
-};
 
 /// The planner reads no K or V, so the least of them will do.
 Scenario tables_of(Case spec) {
@@ -152,6 +50,18 @@ TEST_P(DevicePlanner, MatchesTheHostOnRandomBatches) {
   }
 }
 
+TEST_P(DevicePlanner, MatchesTheHostOnRandomMixesOfFeatures) {
+  const unsigned first = 1000 * info().gpus.at(device().index).sms;
+  for (unsigned seed = first; seed < first + 30 && !HasFailure(); ++seed) {
+    Case spec = random_mix(seed);
+    SCOPED_TRACE(spec.name);
+    spec.precision = kBf16;
+    spec.tables_on_host = false;
+    const Scenario scenario(spec, Scenario::kTablesOnly);
+    Twins(scenario, device()).expect_same_plan();
+  }
+}
+
 TEST_P(DevicePlanner, MatchesTheHostOnLargeForests) {
   const Requests levels = tree(4, {1024, 512, 256, 256, 128, 30});
   const Case cases[] = {
@@ -169,6 +79,12 @@ TEST_P(DevicePlanner, MatchesTheHostOnLargeForests) {
        .heads = {8, 1},
        .page_size = 1},
       {.name = "prefill", .requests = with_queries({2000, 1, 1}, behind(512, copies(9, 2000)))},
+      {.name = "sink tokens, padding and an index",
+       .requests =
+           with_left_pad({5}, with_unused_queries({0, 2}, shuffled(tree(6, {1024, 512, 30})))),
+       .heads = {4, 1},
+       .plan = {.window = {400, 0}, .sink_tokens = 600},
+       .batch_index = true},
       {.name = "past shared memory",
        .requests = shuffled(tree(110, {256, 64, 1})),
        .heads = {1, 1},
@@ -255,6 +171,23 @@ TEST_P(DevicePlanner, GivesUpItsGangsBeforeAnySharing) {
   EXPECT_EQ(plan.stats().shared_nodes, 17) << plan.describe();
   EXPECT_EQ(plan.describe().find("with more memory"), std::string::npos);
   Twins(scenario, device()).expect_same_plan();
+}
+
+TEST_P(DevicePlanner, KeepsAStateForEachPartAsStatesRunOutWithSinkTokens) {
+  const Scenario scenario({.requests = shuffled(tree(2, {512, 256, 20}) + lengths({2000})),
+                           .heads = {2, 1},
+                           .dims = {16},
+                           .plan = {.window = {700, 0}, .sink_tokens = 300}});
+  const Reference reference(scenario);
+  Twins twins(scenario, device());
+  const std::int64_t least = 2 * scenario.query_tokens;
+  std::int64_t states = twins.expect_same_plan().states;
+  EXPECT_GT(states, least);
+  while (states > least && !HasFailure()) {
+    twins.limit_states(states - 1);
+    states = twins.expect_same_plan().states;
+    EXPECT_EQ(reference.first_fault(twins.run()), "") << states << " states";
+  }
 }
 
 // No batch that the model can afford to run outgrows its real budget.

@@ -584,23 +584,27 @@ Cases rotary() {
 }  // namespace
 
 Groups feature_cases() {
-  return {{"dense", dense()},
-          {"packed", packed()},
-          {"sequences", sequences()},
-          {"seqused", seqused()},
-          {"leftpad", left_pad()},
-          {"index", batch_index()},
-          {"sinktokens", sink_tokens()},
-          {"chunk", chunks()},
-          {"packgqa", pack_gqa()},
-          {"softcap", softcap()},
-          {"alibi", alibi()},
-          {"sinklogits", sink_logits()},
-          {"tree", trees()},
-          {"scales", scales()},
-          {"fp8", fp8()},
-          {"append", appending()},
-          {"rotary", rotary()}};
+  Groups groups{{"dense", dense()},
+                {"packed", packed()},
+                {"sequences", sequences()},
+                {"seqused", seqused()},
+                {"leftpad", left_pad()},
+                {"index", batch_index()},
+                {"sinktokens", sink_tokens()},
+                {"chunk", chunks()},
+                {"packgqa", pack_gqa()},
+                {"softcap", softcap()},
+                {"alibi", alibi()},
+                {"sinklogits", sink_logits()},
+                {"tree", trees()},
+                {"scales", scales()},
+                {"fp8", fp8()},
+                {"append", appending()},
+                {"rotary", rotary()}};
+  for (auto& [name, cases] : groups) {
+    for (Case& spec : cases) spec.brief = true;
+  }
+  return groups;
 }
 
 }  // namespace trunkline::test

@@ -1,12 +1,21 @@
 #include "fixture.h"
 
 #include <cctype>
+#include <thread>
 
 namespace trunkline::test {
 
 std::vector<Backend> gpu_backends() {
   std::vector<Backend> all = backends();
   std::erase_if(all, [](const Backend& backend) { return backend.device.is_cpu(); });
+  return all;
+}
+
+std::vector<Backend> fewer_backends() {
+  std::vector<Backend> all = backends();
+  std::erase_if(all, [](const Backend& backend) {
+    return backend.modelled && backend.name.find("random") == std::string::npos;
+  });
   return all;
 }
 
@@ -18,6 +27,8 @@ testing::AssertionResult matches_reference(const Scenario& scenario, const Resul
   const std::string fault = Reference(scenario, kernel).first_fault(result);
   return testing::AssertionResult(fault.empty()) << fault;
 }
+
+void in_new_thread(const Calls& calls) { std::thread(calls).join(); }
 
 std::string complaint(const Calls& call) {
   try {

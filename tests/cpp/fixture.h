@@ -20,6 +20,9 @@ class OnBackend : public testing::TestWithParam<Backend> {
 
 std::vector<Backend> gpu_backends();
 
+/// Of the modelled GPUs, only one with each kernel.
+std::vector<Backend> fewer_backends();
+
 // GoogleTest names a test by printing its parameter.
 void PrintTo(const Backend& backend, std::ostream* out);
 void PrintTo(const Case& spec, std::ostream* out);
@@ -28,6 +31,11 @@ void PrintTo(const Case& spec, std::ostream* out);
 #define ON_EVERY_BACKEND(Suite)                                    \
   using Suite = OnBackend;                                         \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(backends()), \
+                           testing::PrintToStringParamName())
+
+#define ON_EVERY_KERNEL(Suite)                                           \
+  using Suite = OnBackend;                                               \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(fewer_backends()), \
                            testing::PrintToStringParamName())
 
 #define ON_EVERY_GPU(Suite)                                            \
@@ -40,6 +48,9 @@ void PrintTo(const Case& spec, std::ostream* out);
 /// `kernel` matters only to an FP8 q.
 testing::AssertionResult matches_reference(const Scenario& scenario, const Result& result,
                                            std::string_view kernel = "");
+
+/// The plans that a thread keeps end with it, so none outlives the modelled GPU that it is for.
+void in_new_thread(const Calls& calls);
 
 /// The message of the std::invalid_argument that `call` throws; empty if it throws none.
 std::string complaint(const Calls& call);

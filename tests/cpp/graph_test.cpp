@@ -63,6 +63,38 @@ TEST_P(Graphs, OneOfUpdateAndRunServesCsrWindowsAndBatchInvariance) {
   replay_random_steps(GetParam(), like, update_and_run);
 }
 
+TEST_P(Graphs, OneOfUpdateAndRunServesEveryOptionalArray) {
+  const PerHead each{scattered(0.5, 1.5)};
+  replay_random_steps(
+      GetParam(),
+      {.heads = {2, 1},
+       .dims = {16},
+       .plan = {.window = {300, 0}, .capacity = Capacity{10, 40}, .sink_tokens = 20},
+       .scoring =
+           {{scattered(0, 0.01)}, each, each, each, scattered(0, 4), DType::float32, binary_tree},
+       .append = Appending{.rotary_dim = 8},
+       .batch_index = true,
+       .seqused_q = true,
+       .left_pad = true,
+       .precision = kBf16OverFp8,
+       .padded_to = {10, 40, 60, 250},
+       .seed = 700},
+      update_and_run);
+}
+
+TEST_P(Graphs, OneOfUpdateAndRunServesDenseOrPackedKeys) {
+  for (const Keys keys : {Keys::dense, Keys::packed}) {
+    replay_random_steps(GetParam(),
+                        {.heads = {2, 1},
+                         .dims = {16},
+                         .plan = {.capacity = Capacity{6, 40}, .attention_chunk = 200},
+                         .keys = keys,
+                         .padded_to = {6, 40, 30, 200},
+                         .seed = 800},
+                        update_and_run);
+  }
+}
+
 TEST_P(Graphs, OneOfRunAloneFollowsUpdatesOutsideIt) {
   for (const bool tables_on_host : {false, true}) {
     Case like = engine_shapes(tables_on_host ? 400 : 500, 48);

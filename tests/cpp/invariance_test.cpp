@@ -3,6 +3,7 @@
 #include <bit>
 #include <map>
 
+#include "cases.h"
 #include "fixture.h"
 
 namespace trunkline::test {
@@ -31,22 +32,19 @@ class Ledger {
 
     const bool is_first = bits_.empty();
     bool repeats = false;
-    int token = 0;
     ++batches_;
-    for (const Request& request : scenario.spec.requests) {
-      for (int query = 0; query < request.queries; ++query, ++token) {
-        const int position = request.length - request.queries + query;
-        const auto [begin, end] = visible(request, query, like_.plan);
-        const Entry now{bits_of(result, token), batches_};
-        const Entry& before = bits_.try_emplace({position, begin, end}, now).first->second;
-        repeats |= before.batch < batches_;
-        if (before.bits == now.bits) continue;
-        return testing::AssertionFailure()
-               << "token " << token << ", at position " << position << ", had other bits in batch "
-               << before.batch << " than now, in batch " << batches_;
-      }
+    for (const auto [token, request, number, position] : scenario.queries()) {
+      const auto [begin, end] = visible(scenario.spec.requests[request], number, like_.plan);
+      const int node = like_.scoring.tree_mask ? number : 0;
+      const Entry now{bits_of(result, token), batches_};
+      const Entry& before = bits_.try_emplace({position, begin, end, node}, now).first->second;
+      repeats |= before.batch < batches_;
+      if (before.bits == now.bits) continue;
+      return testing::AssertionFailure()
+             << "token " << token << ", at position " << position << ", had other bits in batch "
+             << before.batch << " than now, in batch " << batches_;
     }
-    if (is_first) return matches_reference(scenario, result);
+    if (is_first) return matches_reference(scenario, result, stats_.kernel);
     return testing::AssertionResult(repeats) << "there is nothing to compare";
   }
 
@@ -70,7 +68,7 @@ class Ledger {
 
   Device device_;
   Case like_;
-  std::map<std::array<int, 3>, Entry> bits_;
+  std::map<std::array<int, 4>, Entry> bits_;
   int batches_ = 0;
   PlanStats stats_;
 };
@@ -186,6 +184,63 @@ TEST_P(Invariance, OnALatentWhereverItsRotaryPartLies) {
     ledger.like().page_size = 3;
     GetParam().resize(1);  // which folds the chunks as it goes
     EXPECT_TRUE(ledger.agrees(lengths({290})));
+  }
+}
+
+ON_EVERY_KERNEL(FeatureInvariance);
+
+/// The features' cases are many, so each is small.
+Case slight(Case spec) {
+  spec.heads = {2, 1};
+  spec.dims = {spec.precision ? spec.dims.qk : 16};
+  spec.fp32_out = true;
+  return spec;
+}
+
+TEST_P(FeatureInvariance, WithEachMaskScoringOptionAndFormOfFp8) {
+  const PerHead each{scattered(0.7, 1.3), Spread::heads};
+  const Case cases[] = {
+      {.name = "few sink tokens", .plan = {.window = {40, 0}, .sink_tokens = 4}},
+      {.name = "sink tokens of two chunks", .plan = {.window = {300, 0}, .sink_tokens = 290}},
+      {.name = "sink tokens that meet the window",
+       .plan = {.window = {500, 0}, .sink_tokens = 280}},
+      {.name = "chunks", .plan = {.sink_tokens = 3, .attention_chunk = 390}},
+      {.name = "softcap", .run = {.softcap = 2}},
+      {.name = "ALiBi", .scoring = {.alibi_slopes = {scattered(0.002, 0.02), Spread::heads}}},
+      {.name = "sink logits", .scoring = {.sink_logits = scattered(3, 9)}},
+      {.name = "scales", .scoring = {.q_scale = each, .k_scale = each, .v_scale = each}},
+      {.name = "an FP8 cache", .dims = {32}, .run = {.k_scale = 0.7}, .precision = kFp16OverFp8},
+      {.name = "FP8 throughout", .dims = {80}, .precision = kFp8},
+  };
+  for (const Case& like : cases) {
+    SCOPED_TRACE(like.name);
+    Ledger ledger(device(), slight(like));
+    expect_agreement_around_800(ledger);
+  }
+}
+
+TEST_P(FeatureInvariance, WithATreeMaskInAnyBatch) {
+  Ledger ledger(device(), slight({.scoring = {.tree_mask = binary_tree}}));
+  EXPECT_TRUE(ledger.agrees(prefill(520, 15)));
+  EXPECT_TRUE(ledger.agrees(with_queries({1, 15, 7}, behind(512, lengths({30, 8, 0, 9})))));
+}
+
+TEST_P(FeatureInvariance, HoweverTheBatchIsDescribed) {
+  const Requests sharers = with_queries({2, 1, 9}, behind(528, lengths({32, 20, 12})));
+  Ledger ledger(device(), slight({.plan = {.window = {300, 0}, .sink_tokens = 5}}));
+  const Case first = ledger.like();
+  EXPECT_TRUE(ledger.agrees(prefill(560, 40)));
+  EXPECT_TRUE(ledger.agrees(with_left_pad({7}, sharers)));
+  const std::pair<const char*, void (*)(Case&)> changes[] = {
+      {"dense", [](Case& like) { like.keys = Keys::dense; }},
+      {"packed", [](Case& like) { like.keys = Keys::packed; }},
+      {"sequences", [](Case& like) { like.sequences = true; }},
+      {"batch_index", [](Case& like) { like.batch_index = true; }},
+      {"heads apart", [](Case& like) { like.plan.pack_gqa = false; }},
+      {"appended", [](Case& like) { like.append.emplace(); }}};
+  for (const auto& [name, change] : changes) {
+    change(ledger.like() = first);
+    EXPECT_TRUE(ledger.agrees(sharers)) << name;
   }
 }
 

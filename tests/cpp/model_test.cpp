@@ -139,6 +139,30 @@ TEST_P(Counted, WithoutACapacityOnlyQueryOffsetsCostAWait) {
   }
 }
 
+TEST_P(Counted, ABatchWithoutArraysIsPlannedOnceForEachOfTwoMasks) {
+  const int allocations = cuda_model::live_allocations();
+  in_new_thread([] {
+    const Engine engine(GetParam(), {.requests = with_queries({20}, copies(2, 40)),
+                                     .dims = {16},
+                                     .keys = Keys::dense,
+                                     .without_lengths = true,
+                                     .sequences = true});
+    const auto two_layers = [&] {
+      attention(engine.inputs, engine.outputs, {}, {.window = {7, 0}}, {}, engine.stream);
+      engine.attend();
+    };
+    two_layers();
+    const cuda_model::Counts before = cuda_model::counts();
+    two_layers();
+    const cuda_model::Counts after = cuda_model::counts();
+    EXPECT_LE(after.launches - before.launches, 4);
+    EXPECT_EQ(after.waits, before.waits);
+    EXPECT_EQ(after.allocations, before.allocations);
+    EXPECT_TRUE(matches_reference(engine.held(), engine.result()));
+  });
+  EXPECT_LE(cuda_model::live_allocations(), allocations);
+}
+
 TEST_F(Gpu, AGraphKeepsTheMemoryOfADroppedPlan) {
   const Scenario scenario = mixed_batch();
   const Result result = scenario.blank_result();

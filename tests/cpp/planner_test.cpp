@@ -54,6 +54,39 @@ TEST_P(Planner, ALongPrefillWritesItsOutputDirectly) {
   EXPECT_EQ(stats.workspace_bytes, 0);
 }
 
+TEST_P(Planner, AMiddlingCausalPrefillWritesItsOutputDirectly) {
+  const PlanStats stats = stats_of(
+      {.requests = with_queries({2048}, lengths({2048})), .heads = {32, 8}, .dims = {8}}, device());
+  EXPECT_EQ(stats.workspace_bytes, 0);
+}
+
+TEST_P(Planner, PrefillChunksOfDifferentRequestsShareAPrefix) {
+  const Scenario scenario(
+      {.requests = with_queries({16, 20, 17, 24}, behind(4096, copies(4, 30))), .heads = {2, 2}},
+      Scenario::kTablesOnly);
+  const Plan plan = scenario.plan(device());
+  EXPECT_EQ(plan.stats().kv_bytes_read, scenario.distinct_kv_bytes) << plan.describe();
+}
+
+TEST_P(Planner, SharesSinkTokensAndTheWindowAlike) {
+  const Scenario scenario(
+      {.requests = behind(8192, copies(8, 16)), .plan = {.window = {2047, 0}, .sink_tokens = 1024}},
+      Scenario::kTablesOnly);
+  const Plan plan = scenario.plan(device());
+  EXPECT_EQ(plan.stats().kv_bytes_read, scenario.distinct_kv_bytes);
+  EXPECT_EQ(plan.stats().shared_nodes, 2);
+  EXPECT_NE(plan.describe().find("sink tokens"), std::string::npos);
+}
+
+TEST_P(Planner, ReadsADenseRowThatBatchIndexRepeatsOnce) {
+  const Scenario scenario({.requests = behind(2000, copies(8, 0)) + lengths({50}),
+                           .heads = {4, 1},
+                           .keys = Keys::dense,
+                           .batch_index = true},
+                          Scenario::kTablesOnly);
+  EXPECT_EQ(scenario.plan(device()).stats().kv_bytes_read, scenario.distinct_kv_bytes);
+}
+
 TEST_P(Planner, SharesALongTrunkOfOneKvHead) {
   const PlanStats stats =
       stats_of({.requests = behind(4000, copies(8, 1)), .heads = {8, 1}}, device());

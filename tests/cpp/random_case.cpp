@@ -47,7 +47,8 @@ void draw_latent(Dice& dice, Case& spec) {
 /// Draws each feature in turn, and adds those that it takes to the case's name.
 class Mixer {
  public:
-  explicit Mixer(unsigned seed) : dice_(seed), spec_{.name = std::to_string(seed), .seed = seed} {}
+  explicit Mixer(unsigned seed)
+      : dice_(seed), spec_{.name = std::to_string(seed), .seed = seed, .brief = true} {}
 
   Case draw() {
     draw_arrays();

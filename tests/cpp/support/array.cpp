@@ -53,7 +53,7 @@ Array::Array(DType dtype, const Shape& shape, Layout layout)
     view_.strides[axis] = elements;
     elements *= shape[axis] + (axis == last ? row_gap : 0);
   }
-  if (layout == Layout::shifted) ++elements;
+  if (layout == Layout::shifted || (layout == Layout::odd_strides && shape.empty())) ++elements;
   if (layout == Layout::shifted || layout == Layout::odd_strides) first_element_ = 1;
   storage_->host.assign(elements * size_of(dtype), kPoison);
 
@@ -63,12 +63,13 @@ Array::Array(DType dtype, const Shape& shape, Layout layout)
 
 template <class Visit>
 void Array::for_each_index(Visit visit) const {
-  const auto end = [&](int axis) { return axis < rank() ? size(axis) : 1; };
+  Index end{1, 1, 1, 1};
+  for (int axis = 0; axis < rank(); ++axis) end[axis] = size(axis);
   Index at{};
-  for (at[0] = 0; at[0] < end(0); ++at[0]) {
-    for (at[1] = 0; at[1] < end(1); ++at[1]) {
-      for (at[2] = 0; at[2] < end(2); ++at[2]) {
-        for (at[3] = 0; at[3] < end(3); ++at[3]) visit(at);
+  for (at[0] = 0; at[0] < end[0]; ++at[0]) {
+    for (at[1] = 0; at[1] < end[1]; ++at[1]) {
+      for (at[2] = 0; at[2] < end[2]; ++at[2]) {
+        for (at[3] = 0; at[3] < end[3]; ++at[3]) visit(at);
       }
     }
   }
@@ -124,11 +125,14 @@ Array Array::transposed(int axis, int other) const {
 }
 
 std::int64_t Array::byte_offset(const Index& index) const {
-  std::int64_t element = first_element_;
+  const auto offset = [&](std::int64_t a, std::int64_t b, std::int64_t c, std::int64_t d) {
+    const Index& step = view_.strides;
+    return (first_element_ + a * step[0] + b * step[1] + c * step[2] + d * step[3]) *
+           size_of(dtype());
+  };
+  if (split_ == 0) return offset(index[0], index[1], index[2], index[3]);
   const std::int64_t seq = std::max<std::int64_t>(view_.shape[1], 1);
-  const Index at = split_ == 0 ? index : Index{index[0] / seq, index[0] % seq, index[1], index[2]};
-  for (int axis = 0; axis < View::kMaxRank; ++axis) element += at[axis] * view_.strides[axis];
-  return element * size_of(dtype());
+  return offset(index[0] / seq, index[0] % seq, index[1], index[2]);
 }
 
 double Array::get(const Index& index) const {

@@ -158,6 +158,7 @@ struct Case {
   double out_tolerance = 0;  ///< relative; replaces that rounding
   bool must_share = false;   ///< the case is pointless unless the planner shares something
   bool must_find = false;    ///< a common range, whether or not sharing it pays
+  bool brief = false;        ///< for each precision, one modelled GPU with each kernel is enough
   bool large = false;        ///< too slow for the CUDA model
 };
 

@@ -189,6 +189,9 @@ class Values {
     row.sink_logit = sinks.exists() ? sinks.get({head}) : kNone;
     row.v_scale = v_scale;
     const double slope = scenario_.slope(query.request, head);
+    row.keys.reserve(positions.size());
+    row.values.reserve(positions.size());
+    row.biases.reserve(positions.size());
     for (const int position : positions) {
       const Index at = scenario_.slot(query.request, position);
       const std::int64_t kv_row = (at[0] * scenario_.page_tokens + at[1]) * spec.heads.kv + kv_head;
@@ -247,7 +250,8 @@ Reference::Reference(const Scenario& scenario, std::string_view kernel)
     for (int head = 0; head < heads_; ++head) {
       const Row row = values.row(query, head, seen);
       State exact = attend(row, Plain<double>{});
-      double error = largest_error(attend(row, Plain<float>{dtype}), out_dtype, exact);
+      double error =
+          spec.out ? 0 : largest_error(attend(row, Plain<float>{dtype}), out_dtype, exact);
       if (uses_fp8_tensor_cores(spec, kernel)) {
         const State coarse = attend(row, Fp8TensorCores{});
         error += largest_error(coarse, DType::float32, exact);

@@ -90,6 +90,10 @@ Result Scenario::blank_result() const {
 Result Scenario::run(Plan& plan, Device device) const {
   Result result = blank_result();
   plan.run(inputs(device), result.on(device), options(device));
+  return collect(result);
+}
+
+Result Scenario::collect(Result result) const {
   result.fetch();
   result.side_effect = first_side_effect();
   return result;
@@ -123,6 +127,11 @@ std::string Scenario::first_side_effect() const {
     rotated_q.poison();
   }
   return fault;
+}
+
+bool Scenario::is_untouched() const {
+  for (const Array& array : tensors().all()) array.fetch();
+  return std::ranges::equal(tensors().all(), before.all(), {}, &Array::bytes, &Array::bytes);
 }
 
 void Scenario::assign(const Scenario& other) {

@@ -71,9 +71,15 @@ struct Scenario {
   Result run(Plan& plan, Device device) const;
   Result run(Device device) const;
 
+  /// Fetches what a call has left.
+  Result collect(Result result) const;
+
   /// How the inputs differ from what a run should leave; empty if they do not. Then takes back, on
   /// the host, what the run appended.
   std::string first_side_effect() const;
+
+  /// Whether q and the caches are as they were before any call.
+  bool is_untouched() const;
 
   /// Takes the values of a scenario with the same shapes and layout.
   void assign(const Scenario& other);
