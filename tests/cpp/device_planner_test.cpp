@@ -115,7 +115,8 @@ TEST_P(DevicePlanner, MatchesTheHostOnBadValues) {
   }
 }
 
-// 33 SMs leave one outside any gang.
+// 33 SMs leave one outside any gang. A prefill has no gangs, so the rows come from sharers, whose
+// trunk is long enough to pay for the spare members of the last request.
 TEST_P(DevicePlanner, FormsGangsWhoseSpareMembersDoNoHarm) {
   const std::tuple<Dims, int, int, bool> cases[] = {{kSmallLatent, 2, 33, false},
                                                     {kSmallLatent, 4, 4, false},
@@ -130,8 +131,7 @@ TEST_P(DevicePlanner, FormsGangsWhoseSpareMembersDoNoHarm) {
               .dims = dims,
               .plan = {.causal = false, .batch_invariant = is_invariant}};
     const int tile_queries = Twins(Scenario(spec), device()).tile_rows() / 16;
-    spec.requests = with_queries({gang * tile_queries, 1},
-                                 lengths({dims.is_latent() && gang == 2 ? 330 : 700, 1}));
+    spec.requests = behind(gang == 2 ? 1280 : 1792, copies(gang * tile_queries, 0)) + lengths({1});
     const Scenario scenario(spec);
     Twins twins(scenario, device());
     twins.expect_same_plan();

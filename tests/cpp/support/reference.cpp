@@ -70,7 +70,12 @@ struct Fp8TensorCores {
 
   static float store(float x) { return x; }
 
-  /// Each step adds 32 products to the sum, all cut to the 14 bits below the largest's top.
+  /// The last of 14 bits.
+  static float unit_below(float size) {
+    return std::ldexp(1.0F, std::ilogb(std::max(size, 0x1p-100F)) - 13);
+  }
+
+  /// Each step aligns 32 products and the sum so far to the largest of them.
   static float dot(const float* left, const float* right, int count) {
     constexpr int kStep = 32;
     float sum = 0;
@@ -78,11 +83,11 @@ struct Fp8TensorCores {
       const int end = std::min(first + kStep, count);
       float largest = std::abs(sum);
       for (int i = first; i < end; ++i) largest = std::max(largest, std::abs(left[i] * right[i]));
-      if (largest == 0) continue;
-      const float unit = std::ldexp(1.0F, std::ilogb(largest) - 13);
+      const float unit = unit_below(largest);
       auto units = static_cast<int>(sum / unit);
       for (int i = first; i < end; ++i) units += static_cast<int>(left[i] * right[i] / unit);
       sum = static_cast<float>(units) * unit;
+      sum -= std::fmod(sum, unit_below(std::abs(sum)));
     }
     return sum;
   }
@@ -232,8 +237,7 @@ Reference::Reference(const Scenario& scenario, std::string_view kernel)
       v_dim_(scenario.spec.dims.v),
       out_(scenario.q.size(0) * heads_ * v_dim_, 0),
       lse_(scenario.q.size(0) * heads_, kNone),
-      out_tolerance_(scenario.q.size(0), 0),
-      lse_allowance_(scenario.q.size(0), 0) {
+      out_tolerance_(scenario.q.size(0), 0) {
   const Case& spec = scenario.spec;
   const Values values(scenario);
   const DType dtype = spec.precision.value_or(kBf16).out();
@@ -255,7 +259,7 @@ Reference::Reference(const Scenario& scenario, std::string_view kernel)
       if (uses_fp8_tensor_cores(spec, kernel)) {
         const State coarse = attend(row, Fp8TensorCores{});
         error += largest_error(coarse, DType::float32, exact);
-        lse_allowance_[token] = std::max(lse_allowance_[token], 2 * lse_error(coarse, exact));
+        lse_allowance_ = std::max(lse_allowance_, 2 * lse_error(coarse, exact));
       }
       if (spec.lse) exact.lse = spec.lse(token, head);
       if (spec.out) {
@@ -285,7 +289,7 @@ std::string Reference::first_fault(const Result& result, Range nan_tokens) const
     const auto fault = [&](const char* array, double got, double want, double tolerance) {
       return mismatch(array, token, row % heads_, got, is_spoilt ? NAN : want, tolerance);
     };
-    const double lse_tolerance = kLseTolerance * (1 + std::abs(lse_[row])) + lse_allowance_[token];
+    const double lse_tolerance = kLseTolerance * (1 + std::abs(lse_[row])) + lse_allowance_;
     if (!near(lse[row], lse_[row], lse_tolerance)) {
       return fault("lse", lse[row], lse_[row], lse_tolerance);
     }

@@ -31,7 +31,9 @@ class Reference {
   std::vector<double> out_;            ///< [tokens, heads, v_dim]
   std::vector<double> lse_;            ///< [tokens, heads]
   std::vector<double> out_tolerance_;  ///< [tokens]
-  std::vector<double> lse_allowance_;  ///< [tokens], beyond the usual
+  /// Beyond the usual. It is one for all tokens, since few keys can be summed without error by
+  /// luck.
+  double lse_allowance_ = 0;
 };
 
 }  // namespace trunkline::test
