@@ -35,6 +35,7 @@ add_library(trunkline_host OBJECT
   src/api/plan.cpp
   src/api/scoring.cpp
   src/api/sizing.cpp
+  src/cache/sequence_cache.cpp
   src/cpu/backend.cpp
   src/cpu/dispatch.cpp
   src/cpu/threads.cpp

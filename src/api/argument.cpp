@@ -14,16 +14,6 @@ std::ostream& operator<<(std::ostream& out, Dims dims) {
   return out << ']';
 }
 
-View with_leading_axes(View view, int rank) {
-  const int added = rank - view.rank;
-  for (int axis = rank - 1; axis >= 0; --axis) {
-    view.shape[axis] = axis < added ? 1 : view.shape[axis - added];
-    view.strides[axis] = axis < added ? 0 : view.strides[axis - added];
-  }
-  view.rank = rank;
-  return view;
-}
-
 Argument::Argument(const char* name, const View& view, int rank, const char* layout)
     : Argument(name, view, rank, layout, false) {}
 

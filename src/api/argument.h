@@ -19,7 +19,16 @@ struct Dims {
 std::ostream& operator<<(std::ostream& out, Dims dims);
 
 /// Adds axes of size 1 in front, up to `rank`.
-View with_leading_axes(View view, int rank);
+template <class Void>
+BasicView<Void> with_leading_axes(BasicView<Void> view, int rank) {
+  const int added = rank - view.rank;
+  for (int axis = rank - 1; axis >= 0; --axis) {
+    view.shape[axis] = axis < added ? 1 : view.shape[axis - added];
+    view.strides[axis] = axis < added ? 0 : view.strides[axis - added];
+  }
+  view.rank = rank;
+  return view;
+}
 
 class Argument {
  public:

@@ -6,8 +6,6 @@
 namespace trunkline::api {
 namespace {
 
-constexpr int kMaxHeads = 1 << 16;
-
 Argument cache_argument(const char* name, const View& view, bool is_packed,
                         const char* paged_layout) {
   if (!is_packed) return {name, view, 4, paged_layout};

@@ -6,6 +6,7 @@
 namespace trunkline {
 
 constexpr int kDimMultiple = 8;
+constexpr int kMaxHeads = 1 << 16;
 constexpr int kMaxQkDim = 576;
 constexpr int kMaxVDim = 512;
 // A GPU takes more than this only for a latent, with a rotary part of up to that.
