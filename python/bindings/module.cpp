@@ -11,6 +11,7 @@
 #include "groups.h"
 #include "options.h"
 #include "records.h"
+#include "sequence_cache.h"
 #include "trunkline/trunkline.h"
 
 namespace trunkline::python {
@@ -192,5 +193,6 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param): the 
   python::bind_plan(module);
   python::bind_attention(module);
   python::bind_operations(module);
+  python::bind_sequence_cache(module);
   python::bind_machine(module);
 }

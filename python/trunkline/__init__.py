@@ -13,12 +13,14 @@ from trunkline._core import (
 )
 from trunkline._operations import append, merge, rotate
 from trunkline._plan import Plan, plan, workspace_bytes
+from trunkline._sequence_cache import SequenceCache
 
 __all__ = [
     "GpuInfo",
     "Info",
     "Plan",
     "PlanStats",
+    "SequenceCache",
     "__version__",
     "append",
     "attention",

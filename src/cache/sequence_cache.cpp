@@ -72,8 +72,12 @@ void SequenceCache::append(const View& k, const View& v, const AppendOptions& op
 void SequenceCache::attend(const View& q, const std::optional<Inputs::Appended>& appended,
                            const Outputs& outputs, const PlanOptions& plan_options,
                            const RunOptions& run_options, Stream stream) {
-  const int64_t queries =
-      check_tokens("q", q, "[tokens, q_heads, head_dim]", format_.device).size(0);
+  const api::Argument checked = check_tokens("q", q, "[tokens, q_heads, head_dim]", format_.device);
+  const int64_t queries = checked.size(0);
+  const int64_t heads = checked.size(1);
+  require(heads > 0 && heads % format_.kv_heads == 0, "q has ", heads,
+          " heads, not a multiple of the cache's ", format_.kv_heads,
+          ". Check that q is [tokens, q_heads, head_dim].");
   const int64_t length = appended ? length_after(appended->k, appended->v) : length_;
   require(!appended || queries == length - length_, "q has ", queries, " tokens, but k has ",
           length - length_, ". Give each new token a query, or append first and attend without k.");

@@ -1,0 +1,203 @@
+"""One sequence's K and V for one layer, in memory that grows."""
+
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from trunkline import _arguments, _core, _eager
+from trunkline._arguments import Group, Scale, export_scale, gather_new
+from trunkline._arrays import FLOAT8, KINDS, Array, export
+from trunkline._tracing import is_tensor, untraced
+
+_DTYPES = ("float16", "bfloat16", "float32", FLOAT8)
+
+
+def _read_dtype(dtype: Any) -> str:
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    if name not in _DTYPES:
+        raise TypeError(f"dtype is {dtype!r}. Give one of {', '.join(_DTYPES)}.")
+    return name
+
+
+def _read_gpu(device: object) -> int | None:
+    match = re.fullmatch(r"cpu|cuda(?::(\d{1,4}))?", str(device))
+    if match is None:
+        raise ValueError(f"device is {device!r}. Give 'cpu', 'cuda' or a GPU such as 'cuda:1'.")
+    if match[0] != "cuda":
+        return None if match[1] is None else int(match[1])
+    torch = sys.modules.get("torch")
+    return torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0
+
+
+class SequenceCache:
+    """A growable cache for one sequence and one layer, which attention reads in place.
+
+    Its memory is [kv_heads, capacity, 2, head_dim]: head-major, with each token's K followed by
+    its V. A call that raises leaves it as it was. Calls from several threads take turns.
+
+    Args:
+        dtype: float16, bfloat16, float8_e4m3fn or, on the CPU, float32: by name, or as NumPy's or
+            PyTorch's dtype. New tokens are converted to it.
+        device: "cpu", "cuda", "cuda:1" or a torch.device.
+        capacity: Tokens to make room for at once.
+    """
+
+    def __init__(
+        self,
+        kv_heads: int,
+        head_dim: int,
+        *,
+        dtype: object = "float16",
+        device: object = "cpu",
+        capacity: int = 0,
+    ) -> None:
+        self._dtype, self._gpu = _read_dtype(dtype), _read_gpu(device)
+        self._cache = _core.SequenceCache(kv_heads, head_dim, self._dtype, self._gpu, capacity)
+        self._shape = kv_heads, head_dim
+        # Takes the caches' place in a layer, where it gives the width of the output.
+        self._stand_in = np.empty((0, head_dim), np.float32)
+        self._gives_tensors = any(type(each).__module__ == "torch" for each in (dtype, device))
+        self._current_stream: Callable[[], int] = lambda: 0
+
+    @property
+    def length(self) -> int:
+        """The tokens that it holds."""
+        return untraced(self._cache.length)
+
+    @property
+    def capacity(self) -> int:
+        """The tokens that it can hold before it has to grow."""
+        return untraced(self._cache.capacity)
+
+    @property
+    def keys(self) -> Array:
+        """K as [length, kv_heads, head_dim], a writable view.
+
+        It is a tensor on a GPU, or if the last k was one, and otherwise a NumPy array. Once the
+        cache has grown, the view keeps the old memory alive and no longer follows the cache.
+        """
+        return untraced(self._view, False)
+
+    @property
+    def values(self) -> Array:
+        """V, as `keys` gives K."""
+        return untraced(self._view, True)
+
+    def append(
+        self,
+        k: Array,
+        v: Array,
+        *,
+        k_scale: Scale = None,
+        v_scale: Scale = None,
+        rotary_cos: Array | None = None,
+        rotary_sin: Array | None = None,
+        rotary_interleaved: bool = False,
+        positions: Array | None = None,
+    ) -> None:
+        """Adds k and v, [tokens, kv_heads, head_dim]. The options are those of `trunkline.append`.
+
+        Without `positions`, rotary tables turn each token by its place in the sequence.
+        """
+        rotary = rotary_cos, rotary_sin, rotary_interleaved, positions
+        untraced(self._append, k, v, k_scale, v_scale, rotary)
+
+    def attend(
+        self,
+        q: Array,
+        k: Array | None = None,
+        v: Array | None = None,
+        *,
+        causal: bool = True,
+        window: tuple[int, int] = (-1, -1),
+        sink_tokens: int = 0,
+        attention_chunk: int = 0,
+        num_splits: int = 0,
+        pack_gqa: bool | None = None,
+        batch_invariant: bool = False,
+        sm_margin: int = 0,
+        scale: float | None = None,
+        softcap: float = 0.0,
+        alibi_slopes: Array | None = None,
+        sink_logits: Array | None = None,
+        tree_mask: Array | None = None,
+        q_scale: Scale = None,
+        k_scale: Scale = None,
+        v_scale: Scale = None,
+        rotary_cos: Array | None = None,
+        rotary_sin: Array | None = None,
+        rotary_interleaved: bool = False,
+        positions: Array | None = None,
+        out: Array | None = None,
+        lse: Array | None = None,
+        return_lse: bool = False,
+    ) -> Array:
+        """Adds k and v, if given, and attends to the whole sequence, which ends with the queries.
+
+        The options and the result are those of `paged_attention`. The cache keeps no scales: give
+        every call the same `k_scale` and `v_scale`.
+
+        Args:
+            q: [tokens, q_heads, head_dim]. One token is a decode step, and more are a prefill.
+            k, v: [tokens, kv_heads, head_dim], the query tokens' own K and V.
+        """
+        new = gather_new(k, v, None, (rotary_cos, rotary_sin, rotary_interleaved, positions))
+        mask = causal, window, sink_tokens, attention_chunk
+        choices = *mask, False, num_splits, pack_gqa, batch_invariant, sm_margin
+        scoring = scale, softcap, alibi_slopes, sink_logits, tree_mask, q_scale, k_scale, v_scale
+        return untraced(self._attend, q, new, choices, scoring, (out, lse, return_lse))
+
+    def reserve(self, capacity: int) -> None:
+        """Makes room for at least this many tokens in all. Growth is always by half or more."""
+        untraced(lambda: self._cache.reserve(capacity, self._current_stream()))
+
+    def truncate(self, length: int) -> None:
+        """Keeps the first `length` tokens, and all the memory."""
+        untraced(self._cache.truncate, length)
+
+    def clear(self) -> None:
+        """Drops every token, and keeps the memory."""
+        self.truncate(0)
+
+    def __repr__(self) -> str:
+        device = "cpu" if self._gpu is None else f"cuda:{self._gpu}"
+        return (
+            f"<SequenceCache of {self.length} tokens (room for {self.capacity}), "
+            f"{self._shape[0]} heads of {self._shape[1]}, {self._dtype} on {device}>"
+        )
+
+    def _append(self, k: Array, v: Array, k_scale: Scale, v_scale: Scale, rotary: Group) -> None:
+        arrays = export("k", k), export("v", v)
+        scales = export_scale("k_scale", k_scale), export_scale("v_scale", v_scale)
+        self._cache.append(arrays, scales, _arguments.rotary(*rotary), _arguments.stream(k))
+        self._follow(k)
+
+    def _attend(
+        self, q: Array, new: Group | None, choices: Group, scoring: Group, results: Group
+    ) -> Array:
+        def call(inputs: Group, outputs: Group, run_options: Group) -> None:
+            plan_options = _arguments.plan_options(choices, None, None)
+            self._cache.attend(inputs, outputs, plan_options, run_options, _arguments.stream(q))
+
+        layer = q, self._stand_in, self._stand_in, None, None
+        result = _eager._attend(call, layer, new, scoring, results)
+        if new is not None:
+            self._follow(new[0])
+        return result
+
+    def _follow(self, k: Array) -> None:
+        """Calls without an array use the library that last wrote to the cache, and its stream."""
+        self._gives_tensors = is_tensor(k)
+        self._current_stream = KINDS[type(k)].stream_getter(k)
+
+    def _view(self, of_values: bool) -> Array:
+        bits = self._cache.export_bits(of_values)
+        if self._gpu is None and not self._gives_tensors:
+            return np.asarray(bits).view(self._dtype)
+        torch = sys.modules.get("torch")
+        if torch is None:
+            raise RuntimeError("A view of a cache on a GPU is a tensor. Import torch first.")
+        return torch.from_dlpack(bits).view(getattr(torch, self._dtype))
