@@ -5,6 +5,7 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(trunkline VERSION ${version} LANGUAGES CXX)
 
 set(TRUNKLINE_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO (where nvcc is found), ON or OFF")
+option(TRUNKLINE_ARM_FP16 "On Arm, let decode sum q.k in fp16, which loses accuracy" OFF)
 option(TRUNKLINE_TESTS "Build the tests and examples" OFF)
 option(TRUNKLINE_WERROR "Treat warnings as errors" OFF)
 

@@ -92,8 +92,8 @@ sanitize_PACKAGES := libgtest-dev
 sanitize_OPTIONS := -DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS='-O1 -g1 $(SANITIZERS)' \
                     -DTRUNKLINE_CUDA=OFF
 aarch64_PACKAGES := g++-aarch64-linux-gnu googletest qemu-user
-aarch64_OPTIONS := $(native_OPTIONS) -DTRUNKLINE_CUDA=OFF --no-warn-unused-cli \
-                   --toolchain cmake/aarch64-linux-gnu.cmake
+aarch64_OPTIONS := $(native_OPTIONS) -DTRUNKLINE_CUDA=OFF -DTRUNKLINE_ARM_FP16=ON \
+                   --no-warn-unused-cli --toolchain cmake/aarch64-linux-gnu.cmake
 
 configure-%:
 	@$(NEED) g++ cmake ninja-build $($*_PACKAGES)

@@ -9,6 +9,15 @@ endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   trunkline_add_isa(neon)
+  if(TRUNKLINE_ARM_FP16)
+    trunkline_add_isa(neonfp16 -march=armv8.2-a+fp16)
+    # Not the compiler's own macro, which -march=native would define for plain NEON too.
+    target_compile_definitions(trunkline_cpu_neonfp16 PRIVATE TL_FP16_SCORES)
+    target_compile_definitions(trunkline_host PRIVATE TL_HAS_NEONFP16)
+  endif()
+elseif(TRUNKLINE_ARM_FP16)
+  message(FATAL_ERROR "TRUNKLINE_ARM_FP16 is on, but the build is for ${CMAKE_SYSTEM_PROCESSOR}. "
+                      "Turn it off, or build for 64-bit Arm.")
 else()
   trunkline_add_isa(baseline)
 endif()

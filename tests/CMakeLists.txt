@@ -14,7 +14,7 @@ add_executable(example_shared_prompt ../examples/shared_prompt.cpp)
 target_link_libraries(example_shared_prompt PRIVATE trunkline::trunkline)
 add_test(NAME example COMMAND example_shared_prompt)
 
-foreach(isa baseline avx2 avx512 avx512bf16 neon)
+foreach(isa baseline avx2 avx512 avx512bf16 neon neonfp16)
   if(TARGET trunkline_cpu_${isa})
     add_test(NAME weak_symbols_${isa}
              COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa}

@@ -7,6 +7,8 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(TL_HAS_NEONFP16)
+#include <sys/auxv.h>
 #endif
 
 namespace trunkline::cpu {
@@ -17,6 +19,7 @@ namespace avx2 { extern const Kernels kKernels; }
 namespace avx512 { extern const Kernels kKernels; }
 namespace avx512bf16 { extern const Kernels kKernels; }
 namespace neon { extern const Kernels kKernels; }
+namespace neonfp16 { extern const Kernels kKernels; }
 // clang-format on
 
 namespace {
@@ -51,7 +54,14 @@ std::vector<Isa> detect() {
 
 #elif defined(__aarch64__)
 
-std::vector<Isa> detect() { return {{"neon", &neon::kKernels}}; }
+std::vector<Isa> detect() {
+  std::vector<Isa> isas;
+#ifdef TL_HAS_NEONFP16
+  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDHP) != 0) isas.push_back({"neonfp16", &neonfp16::kKernels});
+#endif
+  isas.push_back({"neon", &neon::kKernels});
+  return isas;
+}
 
 #else
 

@@ -28,6 +28,9 @@ set_source_files_properties(${planner_sources} PROPERTIES
 
 add_executable(native_tests cpu_test.cpp support/native_backends.cpp)
 target_link_libraries(native_tests PRIVATE test_support test_suites trunkline::trunkline)
+if(TRUNKLINE_ARM_FP16)
+  target_sources(native_tests PRIVATE arm_fp16_test.cpp)
+endif()
 if(TRUNKLINE_HAS_CUDA)
   target_sources(native_tests PRIVATE ${cuda_sources})
   target_compile_definitions(native_tests PRIVATE TL_HAS_CUDA)
@@ -66,7 +69,13 @@ function(add_emulated_test name best_isa)
 endfunction()
 
 if(CMAKE_CROSSCOMPILING)
-  add_emulated_test(neon neon ${CMAKE_CROSSCOMPILING_EMULATOR})
+  # The first CPU lacks fp16 arithmetic, and the second has it.
+  add_emulated_test(neon neon ${CMAKE_CROSSCOMPILING_EMULATOR} -cpu cortex-a72)
+  if(TRUNKLINE_ARM_FP16)
+    add_sharded_test(neonfp16 SHARDS 1 LABEL emulated ENVIRONMENT TRUNKLINE_TEST_BEST_ISA=neonfp16
+                     COMMAND ${CMAKE_CROSSCOMPILING_EMULATOR} -cpu neoverse-n1
+                             $<TARGET_FILE:native_tests> --gtest_filter=Cpu.Finds*:ArmFp16.*)
+  endif()
   return()
 endif()
 

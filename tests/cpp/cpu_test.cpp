@@ -19,7 +19,7 @@ class Cpu : public testing::Test {
 
 TEST_F(Cpu, ForcingAMissingInstructionSetIsAnError) {
   const Info before = info();
-  for (const char* isa : {"baseline", "avx2", "avx512", "avx512bf16", "neon", "mmx"}) {
+  for (const char* isa : {"baseline", "avx2", "avx512", "avx512bf16", "neon", "neonfp16", "mmx"}) {
     if (std::ranges::count(before.isas, isa) > 0) continue;
     EXPECT_TRUE(rejects(isa, [&] { set_isa(isa); }));
   }

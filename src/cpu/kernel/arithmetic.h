@@ -1,7 +1,8 @@
-// The two ways to multiply: widen to fp32, or take bf16 in pairs with one dot instruction.
+// The ways to multiply: widen to fp32, take bf16 in pairs with one dot instruction, or stay in
+// fp16.
 //
-// Both work on 32-bit operands, held in `Floats` whatever their bits mean, so that one matrix
-// product serves both. An operand holds kPack neighbours along the axis that the product sums over.
+// All work on 32-bit operands, held in `Floats` whatever their bits mean, so that one matrix
+// product serves them. An operand holds kPack neighbours along the axis that the product sums over.
 // A row of K or V is read a band at a time, and its dims land in whatever lane order is cheapest;
 // q is put in the same order once, and the output back once.
 #pragma once
@@ -135,6 +136,100 @@ struct PairedBf16 {
 };
 
 #endif
+
+/// Whether the sums of an arithmetic are narrower than fp32.
+template <class Math>
+constexpr bool kHasShortSums = requires {
+  Math::kBandsPerSum;
+};
+
+/// Moves short sums into fp32 totals before they grow too long. Lane j of total i is for sum
+/// [i][j].
+template <class Math, int kVectors>
+class ShortSums {
+ public:
+  using Sums = Floats[kVectors][kLanes];
+
+  /// Comes before each band is added.
+  TL_INLINE void make_room(Sums& sums) {
+    if (__builtin_expect(bands_++ < Math::kBandsPerSum, 1)) return;
+    bands_ = 1;
+    TL_UNROLL for (int i = 0; i < kVectors; ++i) {
+      totals_[i] = total(sums, i);
+      TL_UNROLL for (Floats& sum : sums[i]) sum = Floats{};
+    }
+  }
+
+  TL_INLINE Floats total(const Sums& sums, int i) const {
+    Floats wide[kLanes];
+    TL_UNROLL for (int j = 0; j < kLanes; ++j) wide[j] = Math::widen_sum(sums[i][j]);
+    return totals_[i] + sum_each(wide);
+  }
+
+ private:
+  Floats totals_[kVectors] = {};
+  int bands_ = 0;
+};
+
+TL_INLINE Ints is_finite(Floats x) { return x * 0 == 0; }
+
+/// For values that are too small for their sum to overflow.
+template <int kCount>
+TL_INLINE bool are_finite(const Floats* vectors) {
+  Floats sum = vectors[0];
+  TL_UNROLL for (int i = 1; i < kCount; ++i) sum += vectors[i];
+  return is_finite(sum_across<kLanes>(sum))[0] != 0;
+}
+
+#ifdef TL_FP16_SCORES
+
+/// fp16 multiply-add on 8 lanes, for q.k alone: half the instructions, and none to convert K.
+struct HalfSums {
+  using Element = Fp16;
+  static constexpr int kPack = 2;
+  static constexpr float kGain = 1;
+  /// A sum is widened after this many bands, so a lane rounds at most so often whatever the dim.
+  static constexpr int kBandsPerSum = 16;
+
+  TL_INLINE static Floats dot(Floats sum, Floats a, Floats b) {
+    // Through the intrinsic and its casts, GCC 12 copies every sum twice in each pass of a loop.
+    asm("fmla %0.8h, %1.8h, %2.8h" : "+w"(sum) : "w"(a), "w"(b));
+    return sum;
+  }
+
+  TL_INLINE static Floats widen_sum(Floats sum) { return low(sum) + high(sum); }
+
+  /// fp32 sums of the same operands, for a score that overflows.
+  struct Fallback {
+    TL_INLINE static Floats dot(Floats sum, Floats a, Floats b) {
+      return sum + low(a) * low(b) + high(a) * high(b);
+    }
+  };
+
+  TL_INLINE static void load_key(const Fp16* from, int /*dims*/, Floats* to) {
+    to[0] = load<Floats>(from);
+  }
+
+  /// Of V.
+  static constexpr int dim_at(int place) { return Widened<Fp16>::dim_at(place); }
+
+ private:
+  TL_INLINE static Floats low(Floats x) { return vcvt_f32_f16(vget_low_f16(as<float16x8_t>(x))); }
+  TL_INLINE static Floats high(Floats x) { return vcvt_high_f32_f16(as<float16x8_t>(x)); }
+};
+
+#endif
+
+/// Calls `visit` with the arithmetic for the narrow loop's q.k, where `Math` is that of the rest.
+template <class Math, class Visit>
+TL_INLINE void with_key_arithmetic([[maybe_unused]] DType q_dtype, Visit visit) {
+#ifdef TL_FP16_SCORES
+  if constexpr (std::is_same_v<typename Math::Element, Fp16>) {
+    if (q_dtype == DType::float16) return visit(HalfSums{});
+  }
+#endif
+  visit(Math{});
+}
 
 /// Calls `visit` with the fastest arithmetic that loses no bit of q or of the cache.
 template <class Visit>

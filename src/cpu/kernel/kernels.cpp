@@ -59,13 +59,17 @@ void attend(const Job& job, Range items, void* scratch) {
     for (const WorkItem* item = job.work.items + items.begin; item < end; ++item) {
       if (!item->narrow) {
         run<WideLoop<Math>>(job, item, end, scratch);
-      } else if (item->rows.size() > 2) {
-        run<NarrowLoop<Math, 4>>(job, item, end, scratch);
-      } else if (item->rows.size() == 2) {
-        run<NarrowLoop<Math, 2>>(job, item, end, scratch);
-      } else {
-        run<NarrowLoop<Math, 1>>(job, item, end, scratch);
+        continue;
       }
+      with_key_arithmetic<Math>(shape.q_dtype, [&]<class Keys>(Keys) {
+        if (item->rows.size() > 2) {
+          run<NarrowLoop<Math, 4, Keys>>(job, item, end, scratch);
+        } else if (item->rows.size() == 2) {
+          run<NarrowLoop<Math, 2, Keys>>(job, item, end, scratch);
+        } else {
+          run<NarrowLoop<Math, 1, Keys>>(job, item, end, scratch);
+        }
+      });
     }
   });
 }

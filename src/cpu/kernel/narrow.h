@@ -14,8 +14,9 @@ constexpr int kNarrowRows = 16;
 constexpr int kNarrowHeads = 32;
 constexpr int kNarrowTokens = 16;
 
-/// Takes the rows in blocks of kRows. A vector of scores is kRows rows by kTokens tokens.
-template <class Math, int kRows>
+/// Takes the rows in blocks of kRows. A vector of scores is kRows rows by kTokens tokens. `Keys`
+/// is the arithmetic of Q K^T, and `Math` that of P V.
+template <class Math, int kRows, class Keys = Math>
 class NarrowLoop {
  public:
   NarrowLoop(const Problem& problem, Scratch& scratch)
@@ -31,7 +32,7 @@ class NarrowLoop {
 
   /// The items from `item` to `end` are this thread's next.
   void run(const Job& job, const WorkItem* item, const WorkItem* end) {
-    const ItemRows<Math> rows(job, *item);
+    const ItemRows<Keys> rows(job, *item);
     const Range unmasked = rows.sight({0, rows.count()}).of_all;
     heads_ = item->heads.size();
     blocks_ = ceil_div(rows.count(), kRows);
@@ -74,7 +75,7 @@ class NarrowLoop {
   static constexpr int kLeadBytes = 32768;
   static constexpr int kMaxLeadTiles = 8;
   static constexpr int kBandBytes = kBandDims * sizeof(T);
-  static constexpr int kQueryBand = kRows * kKeyVectors<Math>;
+  static constexpr int kQueryBand = kRows * kKeyVectors<Keys>;
   static constexpr int kOutputBand = kRows * 2;
 
   /// For a product that is unrolled whole, which the compiler would reorder until it spills.
@@ -91,7 +92,7 @@ class NarrowLoop {
     LaneSoftmax softmax;
   };
 
-  void start(const ItemRows<Math>& rows) {
+  void start(const ItemRows<Keys>& rows) {
     for (int row = 0; row < blocks_ * kRows; ++row) {
       const QueryRow query = rows.locate(row);
       for (int i = 0; i < kTokens; ++i) {
@@ -99,7 +100,7 @@ class NarrowLoop {
       }
       for (int head = 0; head < heads_; ++head) {
         const int unit = head * blocks_ + row / kRows;
-        Floats* q = q_ + unit * key_bands_ * kQueryBand + row % kRows * kKeyVectors<Math>;
+        Floats* q = q_ + unit * key_bands_ * kQueryBand + row % kRows * kKeyVectors<Keys>;
         rows.load_query(query, head, q, kQueryBand);
         for (int i = 0; i < kTokens && !problem_.scoring.is_plain; ++i) {
           rows.set_scoring(scorings_[unit], row % kRows * kTokens + i, query, head);
@@ -146,44 +147,69 @@ class NarrowLoop {
     for (int block = 0; block < blocks_; ++block) {
       for (int first = 0; first < kScoreVectors; first += kVectors) {
         for (int head = 0, unit = block; head < heads_; ++head, unit += blocks_) {
-          dot_rows<kVectors>(units_[unit].scores + first, q_ + unit * key_bands_ * kQueryBand, tile,
-                             first * kTokens, head, prefetcher);
+          Floats* scores = units_[unit].scores + first;
+          const Floats* q = q_ + unit * key_bands_ * kQueryBand;
+          dot_rows<Keys, kVectors>(scores, q, tile, first * kTokens, head, prefetcher);
+          if constexpr (kHasShortSums<Keys>) {
+            if (!are_finite<kVectors>(scores))
+              mend<kVectors>(scores, q, tile, first * kTokens, head);
+          }
         }
       }
     }
   }
 
+  /// A short sum that overflows stays infinite or NaN. Only such scores are replaced, so that no
+  /// score depends on its neighbours.
   template <int kVectors>
+  TL_NOINLINE void mend(Floats* scores, const Floats* q, const Tile& tile, int first_token,
+                        int head) const {
+    PrefetchList<0> nothing;
+    Prefetcher idle = nothing.spread_over(1);
+    Floats exact[kVectors];
+    dot_rows<typename Keys::Fallback, kVectors>(exact, q, tile, first_token, head, idle);
+    for (int i = 0; i < kVectors; ++i) scores[i] = is_finite(scores[i]) ? scores[i] : exact[i];
+  }
+
+  template <class Sums, int kVectors>
   TL_INLINE void dot_rows(Floats* scores, const Floats* q, const Tile& tile, int first_token,
                           int head, Prefetcher& prefetcher) const {
     Floats sums[kVectors][kLanes];
     TL_UNROLL for (int i = 0; i < kVectors * kLanes; ++i) sums[i / kLanes][i % kLanes] = Floats{};
+    [[maybe_unused]] ShortSums<Sums, kVectors> short_sums;
     for_each_segment(problem_.shape, [&](bool is_of_values, int dim, int first_band) TL_LAMBDA {
       const T* const* keys = (is_of_values ? tile.v : tile.k) + first_token;
       const int64_t offset = head * (is_of_values ? problem_.v : problem_.k).head_stride;
       const Floats* part = q + first_band * kQueryBand;
       for_each_band(dim, [&](int64_t band, auto dims) TL_LAMBDA {
+        if constexpr (kHasShortSums<Sums>) short_sums.make_room(sums);
         TL_UNROLL for (int first = 0; first < kVectors * kTokens; first += 2) {
           // Two tokens at a time, so that q is loaded once for both where it lacks registers.
-          Floats k[2][kKeyVectors<Math>];
+          Floats k[2][kKeyVectors<Keys>];
           TL_UNROLL for (int j = 0; j < 2; ++j) {
             fetch_for<1>(first + j, prefetcher);
-            Math::load_key(keys[first + j] + (offset + band * kBandDims), dims, k[j]);
+            Keys::load_key(keys[first + j] + (offset + band * kBandDims), dims, k[j]);
           }
           TL_UNROLL for (int i = 0; i < kQueryBand; ++i) {
             const int row = i % kRows;
             const int half = i / kRows;
             const Floats of_q =
-                in_register(part[band * kQueryBand + row * kKeyVectors<Math> + half]);
+                in_register(part[band * kQueryBand + row * kKeyVectors<Keys> + half]);
             TL_UNROLL for (int token = first; token < first + 2; ++token) {
               Floats& sum = sums[token / kTokens][row * kTokens + token % kTokens];
-              sum = Math::dot(sum, of_q, k[token - first][half]);
+              sum = Sums::dot(sum, of_q, k[token - first][half]);
             }
           }
         }
       });
     });
-    TL_UNROLL for (int i = 0; i < kVectors; ++i) scores[i] = sum_each(sums[i]);
+    TL_UNROLL for (int i = 0; i < kVectors; ++i) {
+      if constexpr (kHasShortSums<Sums>) {
+        scores[i] = short_sums.total(sums, i);
+      } else {
+        scores[i] = sum_each(sums[i]);
+      }
+    }
   }
 
   TL_INLINE ScoreRun scores_of(int unit, int32_t first_position) const {
@@ -267,7 +293,7 @@ class NarrowLoop {
     if (dim % kBandDims != 0) add(dim / kBandDims, Constant<1>{}, dim % kBandDims);
   }
 
-  void finish(const ItemRows<Math>& rows, Range tokens) const {
+  void finish(const ItemRows<Keys>& rows, Range tokens) const {
     for (int row = 0; row < rows.count(); ++row) {
       const QueryRow query = rows.locate(row);
       const int lane = row % kRows * kTokens;

@@ -34,6 +34,7 @@ std::vector<Backend> backends() {
   static const Info machine = info();  // before any test has forced a kernel
   std::vector<Backend> all;
   for (const std::string& isa : machine.isas) {
+    if (isa == "neonfp16") continue;  // it has a bound of its own: arm_fp16_test.cpp
     for (const int threads : {1, 3}) all.push_back(cpu(isa, threads));
   }
   for (int index = 0; index < std::ssize(machine.gpus); ++index) {
