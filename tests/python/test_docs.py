@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[2]
         "docs/pytorch.md",
         "docs/flashinfer.md",
         "docs/mla.md",
+        "docs/local-inference.md",
     ],
 )
 def test_python_blocks_run_in_order(page):
