@@ -12,6 +12,10 @@
 #define TL_PORTABLE
 #endif
 
+// For lambdas around or in inner loops, whose accumulators stay in registers only if all is
+// inlined.
+#define TL_LAMBDA __attribute__((always_inline))
+
 // For a short loop, which nvcc would unroll at a cost in registers and code.
 #ifdef __CUDA_ARCH__
 #define TL_ROLLED _Pragma("unroll 1")

@@ -48,7 +48,13 @@ struct alignas(8) Softmax {
   }
 
   /// Turns the vector into the output.
-  TL_INLINE float normalizer() const { return empty() ? 0.0F : 1.0F / sum; }
+  TL_INLINE float normalizer() const {
+#ifdef __CUDA_ARCH__
+    return empty() ? 0.0F : __fdividef(1, sum);  // an exact division calls a subroutine
+#else
+    return empty() ? 0.0F : 1.0F / sum;
+#endif
+  }
 
   TL_INLINE float lse(ScoreUnit unit) const {
     return empty() ? -kInfinity : max * unit.natural + __builtin_logf(sum);

@@ -135,7 +135,7 @@ class Accumulator {
     const bool leads_quad = first + first_column() == 0;
     if (to.is_state()) {
       if (leads_quad) job.workspace.store(to.state(), to.spare_states(), softmax);
-      write<kRow, true>(job.workspace.vector(shape, to.state()) + first, dim);
+      write<kRow>(job.workspace.vector(shape, to.state()) + first, dim, true);
       return;
     }
     Finished finished = Finished::plain(softmax, job.problem.scoring.unit);
@@ -155,7 +155,7 @@ class Accumulator {
     }
     const auto write_output = [&](auto* out) {
       using Pair = Packet<std::remove_pointer_t<decltype(out)>, 2>;
-      Pair::fits(out) ? write<kRow, true>(out, dim) : write<kRow, false>(out, dim);
+      write<kRow>(out, dim, Pair::fits(out));
     };
     if (result.dtype == DType::float32) {
       write_output(result.out.at<float>(to.token(), to.q_head()) + first);
@@ -188,8 +188,8 @@ class Accumulator {
     }
   }
 
-  template <int kRow, bool kAligned, class Out>
-  TL_DEVICE void write(Out* row, int dim) const {
+  template <int kRow, class Out>
+  TL_DEVICE void write(Out* row, int dim, bool is_aligned) const {
     using Pair = Packet<Out, 2>;
     Out* to = row + first_column();
 #pragma unroll
@@ -197,7 +197,7 @@ class Accumulator {
       if (column >= dim) break;
       const int i = column / 2 + 2 * kRow;
       const Pair pair = Pair::round({o[i], o[i + 1]});
-      if constexpr (kAligned) {
+      if (is_aligned) {
         *reinterpret_cast<Pair*>(to + column) = pair;
       } else {
         to[column] = pair.elements[0];

@@ -65,29 +65,23 @@ class ScoreTile {
     for (int j = 0; j < kPerRow; ++j) score(kRow, j) *= left;
   }
 
-  /// A few scores at a time, since each needs registers for itself and for its result.
+  /// Scores far from zero are rare. They go first, and are doubled, which keeps them past the
+  /// split. With a branch for each case, ptxas would hold the scores twice.
   TL_DEVICE void cap() {
-    constexpr int kBatch = 8;
+    float largest = 0;
 #pragma unroll
-    for (int first = 0; first < kCount; first += kBatch) {
-      float capped[kBatch];
-      float largest = 0;
+    for (int i = 0; i < kCount; ++i) largest = fmaxf(largest, fabsf(s_[i]));
+    if (ptx::ballot(largest >= kTanhSplit) != 0) {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        capped[i] = tanh_near_zero(s_[first + i]);
-        largest = fmaxf(largest, fabsf(s_[first + i]));
+      for (int i = 0; i < kCount; ++i) {
+        const float decayed = ptx::exp2(-fabsf(s_[i]) * kTanhUnit);
+        const float far = tanh_far_from_zero(s_[i], decayed, 2 * ptx::reciprocal(1 + decayed));
+        s_[i] = fabsf(s_[i]) < kTanhSplit ? s_[i] : far;
       }
-      if (ptx::ballot(largest >= kTanhSplit) != 0) {
+    }
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          const float x = s_[first + i];
-          const float decayed = ptx::exp2(-fabsf(x) * kTanhUnit);
-          const float far = tanh_far_from_zero(x, decayed, ptx::reciprocal(1 + decayed));
-          capped[i] = fabsf(x) < kTanhSplit ? capped[i] : far;
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) s_[first + i] = capped[i];
+    for (int i = 0; i < kCount; ++i) {
+      s_[i] = fabsf(s_[i]) < kTanhSplit ? tanh_near_zero(s_[i]) : s_[i] / 2;
     }
   }
 

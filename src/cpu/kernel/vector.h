@@ -13,8 +13,6 @@
 #include <arm_neon.h>
 #endif
 
-/// For lambdas in inner loops, whose accumulators stay in registers only if all is inlined.
-#define TL_LAMBDA __attribute__((always_inline))
 #define TL_NOINLINE __attribute__((noinline))
 #define TL_NO_UNROLL _Pragma("GCC unroll 1")
 #define TL_UNROLL _Pragma("GCC unroll 32")

@@ -29,7 +29,7 @@ class Feed {
     if (is_last_part_) {
       position_ = Config::origin(rest, chunking);
       stage_ = ptx::shuffle(int{task().first_stage}, 0);
-      owner_ = ptx::shuffle(int{task().owner}, 0);
+      set(kSharedBit, ptx::shuffle(int{task().owner}, 0) == kBothGroups);
     } else {
       rest.begin = part_.end;
     }
@@ -62,19 +62,19 @@ class Feed {
   TL_DEVICE bool has_tile() const { return position_ < part_.end; }
 
   TL_DEVICE KvSlot next_tile(int tokens) {
-    const KvSlot slot{position_, stage_, flip(owner_ * Config::kMaxStages + stage_)};
+    const KvSlot slot{position_, stage_, flip(owner() * Config::kMaxStages + stage_)};
     position_ += tokens;
     stage_ = stage_ + 1 == Config::stages(params_) ? 0 : stage_ + 1;
     return slot;
   }
 
   TL_DEVICE typename Config::KTile& wait_for_k(const KvSlot& slot) const {
-    ptx::wait(shared_.k_channel.full[owner_][slot.stage], slot.parity);
+    ptx::wait(shared_.k_channel.full[owner()][slot.stage], slot.parity);
     return shared_.stages[slot.stage].k;
   }
 
   TL_DEVICE typename Config::VTile& wait_for_v(const KvSlot& slot) const {
-    ptx::wait(shared_.v_channel.full[owner_][slot.stage], slot.parity);
+    ptx::wait(shared_.v_channel.full[owner()][slot.stage], slot.parity);
     return shared_.stages[slot.stage].v;
   }
 
@@ -96,9 +96,16 @@ class Feed {
   }
 
  private:
+  static constexpr int kSharedBit = 29;  // not a parity: both groups take the item
   static constexpr int kRelayBit = 30;
   static constexpr int kTaskBit = 31;
-  static_assert((kBothGroups + 1) * Config::kMaxStages <= kRelayBit);
+  static_assert((kBothGroups + 1) * Config::kMaxStages <= kSharedBit);
+
+  TL_DEVICE bool has(int bit) const { return (parities_ >> bit & 1) != 0; }
+  TL_DEVICE void set(int bit, bool value) {
+    parities_ ^= static_cast<uint32_t>(has(bit) != value) << bit;
+  }
+  TL_DEVICE int owner() const { return has(kSharedBit) ? kBothGroups : group_; }
 
   /// Returns the parity to wait for on a barrier, and notes that its next phase has the other.
   TL_DEVICE uint32_t flip(int bit) {
@@ -109,7 +116,7 @@ class Feed {
 
   /// A group that has a tile to itself arrives for the other as well.
   TL_DEVICE void release(Channel<Config>& channel, const KvSlot& slot) const {
-    release(channel.empty[slot.stage], owner_ == kBothGroups ? 1 : Config::kMathGroups);
+    release(channel.empty[slot.stage], has(kSharedBit) ? 1 : Config::kMathGroups);
   }
 
   TL_DEVICE static void release(ptx::Barrier& barrier, int arrivals) {
@@ -121,11 +128,11 @@ class Feed {
   Shared<Config>& shared_;
   int group_;
   uint32_t parities_ = 0;
-  Range part_;
+  // A plain 0 would be set before the warp takes more registers, and so need one of the first few.
+  Range part_{0, ptx::shuffle(0, 0)};
   bool is_last_part_ = true;
   int32_t position_ = 0;
   int stage_ = 0;
-  int owner_ = 0;
 };
 
 }  // namespace trunkline::cuda

@@ -65,7 +65,7 @@ class KvLoader {
   using Params = typename Config::Params;
 
   TL_DEVICE KvLoader(const Params& params, Shared<Config>& shared, int index)
-      : params_(params), shared_(shared), landed_(shared.landed[index]), stage_(index) {}
+      : params_(params), shared_(shared), stage_(index) {}
 
   TL_DEVICE void run(Range items) {
     const int loaders = count_kv_loaders<Config>(params_);
@@ -79,7 +79,7 @@ class KvLoader {
         stage_ += loaders;
         if (stage_ >= stages) {
           stage_ -= stages;
-          parity_ ^= 1;
+          parities_ ^= 1;
         }
       }
     });
@@ -118,7 +118,7 @@ class KvLoader {
 
     const auto fill = [&](auto& tile, Channel<Config>& channel, Half half) {
       ptx::Barrier& arrived = converts(half) ? landed(half) : channel.full[owner][stage_];
-      ptx::wait(channel.empty[stage_], parity_);
+      ptx::wait(channel.empty[stage_], parities_ & 1);
       if (gathered != 0) {
         gather_strips(tile, half, rows, gathered, pages);
         ptx::hold_for_copies(arrived);
@@ -133,18 +133,21 @@ class KvLoader {
       convert(stage.k, Half::k, rows, shared_.k_channel.full[owner][stage_]);
     if constexpr (converts(Half::v))
       convert(stage.v, Half::v, rows, shared_.v_channel.full[owner][stage_]);
-    landed_parity_ ^= 1;
+    if (kIsFp8) parities_ ^= 2;
   }
 
   TL_DEVICE static constexpr bool converts(Half half) {
     return kIsFp8 && (half == Half::v || !Config::kMultipliesFp8);
   }
 
-  TL_DEVICE ptx::Barrier& landed(Half half) const { return landed_[static_cast<int>(half)]; }
+  TL_DEVICE ptx::Barrier& landed(Half half) const {
+    const uint32_t loader = static_cast<uint32_t>(stage_) % count_kv_loaders<Config>(params_);
+    return shared_.landed[loader][static_cast<int>(half)];
+  }
 
   template <class KvTile>
   TL_DEVICE void convert(KvTile& tile, Half half, const Rows& rows, ptx::Barrier& full) const {
-    ptx::wait(landed(half), landed_parity_);
+    ptx::wait(landed(half), parities_ >> 1);
     if constexpr (Config::kMultipliesFp8) {
       Config::transpose(tile);
     } else {
@@ -181,10 +184,8 @@ class KvLoader {
 
   const Params& params_;
   Shared<Config>& shared_;
-  ptx::Barrier* landed_;
-  uint32_t landed_parity_ = 0;
   int stage_;
-  uint32_t parity_ = 1;  // a fresh stage counts as emptied
+  uint32_t parities_ = 1;  // bit 0 for `empty`, where a fresh stage counts; bit 1 for `landed`
 };
 
 }  // namespace trunkline::cuda

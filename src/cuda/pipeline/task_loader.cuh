@@ -37,7 +37,6 @@ class TaskLoader {
     RowTask task;
     RowId id;
     int32_t token = 0;
-    int32_t q_head = 0;
   };
 
   /// Padding sees everything, so that it never asks for a mask. Its q is left as it was.
@@ -53,8 +52,7 @@ class TaskLoader {
     const Range visible = row.visible.intersect(item.tokens);
     return {{visible, Destination::of(shape, item, row, q_head, visible.begin)},
             RowId::of(shape, number, q_head),
-            row.token,
-            q_head};
+            row.token};
   }
 
   TL_DEVICE void hand_over(const WorkItem& item, int group, int owner, int first_stage) {
@@ -84,10 +82,10 @@ class TaskLoader {
         item, group, rank, [&](auto& tile, int first_row, Half half, int warp, int count) {
           const bool is_low = warp * kWarpRows < kWarpSize;
           const TokenArray& from = half == Half::k ? problem.q : problem.qv;
-          const RowSource source{from.at<const uint16_t>(is_low ? low.token : high.token,
-                                                         is_low ? low.q_head : high.q_head),
-                                 ~0U, half == Half::k ? params_.q_columns : params_.qv_columns,
-                                 params_.q_aligned};
+          const RowSource source{
+              from.at<const uint16_t>(is_low ? low.token : high.token,
+                                      (is_low ? low.id : high.id).q_head(params_.job)),
+              ~0U, half == Half::k ? params_.q_columns : params_.qv_columns, params_.q_aligned};
           const int first_lane = warp * kWarpRows % kWarpSize;
           if (kMayWiden && TL_SELDOM(widens))
             return gather<kWarpRows, true>(tile, first_row, count, source, first_lane);

@@ -42,10 +42,11 @@ TL_DEVICE void widen_strip(Tile<kRows, kColumns>& tile, int first_row) {
            (first_row + step / 2 * 8) * kPanelColumns;
   };
 
+  [[maybe_unused]] constexpr int kUnroll = kPanels % 2 == 0 ? 1 : kPanels;
   uint32_t nans = 0;
-#pragma unroll
+#pragma unroll kUnroll
   for (int panel = 0; panel < kPanels; panel += 2) {
-    const int count = panel + 1 < kPanels ? 2 * kSteps : kSteps;
+    const int count = kPanels % 2 == 0 || panel + 1 < kPanels ? 2 * kSteps : kSteps;
     Packet<uint32_t, 2> bytes[2 * kSteps];
 #pragma unroll
     for (int i = 0; i < count; ++i) {

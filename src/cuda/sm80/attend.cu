@@ -53,8 +53,9 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
 
   const int warp = warp_index();
   if (warp >= kGroupWarps) {
-    do_math(params, shared, warp,
-            [&](Feed<Config>& feed, uint32_t thread) { attend_part<T>(params, feed, thread); });
+    do_math(params, shared, warp, [&](Feed<Config>& feed, uint32_t thread) TL_LAMBDA {
+      attend_part<T>(params, feed, thread);
+    });
   } else {
     do_loads<T>(params, shared, items, warp);
   }

@@ -11,9 +11,11 @@
 namespace trunkline::cuda::sm90 {
 namespace {
 
-// The block starts with 168 for each thread.
-constexpr int kLoaderRegisters = 56;
-constexpr int kMathRegisters = 224;
+/// The block starts with 168 for each thread, and its three groups divide those anew.
+template <class Config>
+constexpr int kMathRegisters = Config::kDim == 256 && !Config::kIsLatent ? 224 : 216;
+template <class Config>
+constexpr int kLoaderRegisters = 3 * 168 - 2 * kMathRegisters<Config>;
 
 template <class Geometry>
 struct OnHopper : Geometry {
@@ -85,11 +87,12 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
 
   const int warp = warp_index();
   if (warp >= kGroupWarps) {
-    ptx::grow_registers<kMathRegisters>();
-    do_math(params, shared, warp,
-            [&](Feed<Config>& feed, uint32_t thread) { attend_part<T>(params, feed, thread); });
+    ptx::grow_registers<kMathRegisters<Config>>();
+    do_math(params, shared, warp, [&](Feed<Config>& feed, uint32_t thread) TL_LAMBDA {
+      attend_part<T>(params, feed, thread);
+    });
   } else {
-    ptx::shrink_registers<kLoaderRegisters>();
+    ptx::shrink_registers<kLoaderRegisters<Config>>();
     do_loads<T>(params, shared, items, warp);
   }
 }

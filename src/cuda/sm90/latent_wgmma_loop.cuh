@@ -143,7 +143,7 @@ class LatentLeader : LatentColumns<T, Config, 0, kLeaderColumns<Config>> {
   }
 
  private:
-  static constexpr int kHeldColumns = 224;
+  static constexpr int kHeldColumns = 176;
 
   TL_DEVICE void hold_queries() {
     const uint32_t place =
