@@ -47,16 +47,16 @@ def gather_new(k: Array, v: Array, k_rope: Array, rotary: Group) -> Group | None
     return k, v, k_rope, rotary
 
 
-def inputs(layer: Group, appended: Group | None = None) -> Group:
+def inputs(layer: Group) -> Group:
+    """Without appended tokens, whose place is the last."""
     q, k_cache, v_cache, q_rope, k_rope_cache = layer
-    # In the functions that run for every layer, `export` is spelled out to save its calls.
     return (
-        KINDS[type(q)].export("q", q),
-        KINDS[type(k_cache)].export("k_cache", k_cache),
-        KINDS[type(v_cache)].export("v_cache", v_cache),
-        None if q_rope is None else export("q_rope", q_rope),
-        None if k_rope_cache is None else export("k_rope_cache", k_rope_cache),
-        appended,
+        export("q", q),
+        export("k_cache", k_cache),
+        export("v_cache", v_cache),
+        export_optional("q_rope", q_rope),
+        export_optional("k_rope_cache", k_rope_cache),
+        None,
     )
 
 
@@ -96,8 +96,6 @@ def plan_options(choices: Group, capacity: object, workspace: Array | None) -> G
 
 def run_options(scoring: Group) -> Group:
     scale, softcap, alibi_slopes, sink_logits, tree_mask, q_scale, k_scale, v_scale = scoring
-    if alibi_slopes is sink_logits is tree_mask is q_scale is k_scale is v_scale is None:
-        return scoring
     return (
         scale,
         softcap,
@@ -111,11 +109,13 @@ def run_options(scoring: Group) -> Group:
 
 
 def export_scale(name: str, scale: Scale) -> object:
-    return float(scale) if isinstance(scale, Real) else export_optional(name, scale)
+    if scale is None:
+        return None
+    return float(scale) if isinstance(scale, Real) else export(name, scale)
 
 
 def outputs(out: Array, lse: Array | None) -> Group:
-    return KINDS[type(out)].export("out", out), None if lse is None else export("lse", lse)
+    return export("out", out), export_optional("lse", lse)
 
 
 def stream(like: Array) -> int:

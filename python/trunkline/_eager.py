@@ -124,6 +124,13 @@ def attention(
 def run(
     plan: _core.Plan, stream: int, layer: Group, new: Group | None, scoring: Group, results: Group
 ) -> Array:
+    out, lse, return_lse = results
+    if out is not None and new is lse is None and not return_lse:  # nothing to allocate
+        inputs, outputs = _arguments.inputs(layer), _arguments.outputs(out, None)
+        plan.run(inputs, outputs, _arguments.run_options(scoring), stream)
+        mark_written(out)
+        return out
+
     def call(inputs: Group, outputs: Group, options: Group) -> None:
         plan.run(inputs, outputs, options, stream)
 

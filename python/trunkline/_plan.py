@@ -49,17 +49,32 @@ class Plan:
         return_lse: bool = False,
     ) -> Array:
         """Attention for one layer. Arguments and result are as in `paged_attention`."""
+        scoring = scale, softcap, alibi_slopes, sink_logits, tree_mask, q_scale, k_scale, v_scale
+        is_recorded = self._handle is not None and is_traced() and is_tensor(q)
+        if (
+            out is not None
+            and not (is_recorded or return_lse)
+            and lse is q_rope is k_rope_cache is None
+            and k is v is k_rope is rotary_cos is rotary_sin is positions is None
+            and alibi_slopes is sink_logits is tree_mask is q_scale is k_scale is v_scale is None
+        ):
+            # An engine's call for each layer, so the groups of `_arguments` are spelled out.
+            kind = KINDS[type(out)]
+            inputs = (
+                KINDS[type(q)].export("q", q),
+                KINDS[type(k_cache)].export("k_cache", k_cache),
+                KINDS[type(v_cache)].export("v_cache", v_cache),
+                None,
+                None,
+                None,
+            )
+            self._core.run(inputs, (kind.export("out", out), None), scoring, self._stream())
+            kind.mark_written(out)
+            return out
         layer = q, k_cache, v_cache, q_rope, k_rope_cache
         new = gather_new(k, v, k_rope, (rotary_cos, rotary_sin, rotary_interleaved, positions))
-        scoring = scale, softcap, alibi_slopes, sink_logits, tree_mask, q_scale, k_scale, v_scale
-        if self._handle is not None and is_traced() and is_tensor(q):
+        if is_recorded:
             return traced().run(self._handle, layer, new, scoring, (out, lse, return_lse))
-        if out is not None and new is lse is None and not return_lse:
-            # An engine's call for each layer, so kept short.
-            inputs, outputs = _arguments.inputs(layer), _arguments.outputs(out, None)
-            self._core.run(inputs, outputs, _arguments.run_options(scoring), self._stream())
-            KINDS[type(out)].mark_written(out)
-            return out
         return _eager.run(self._core, self._stream(), layer, new, scoring, (out, lse, return_lse))
 
     def update(

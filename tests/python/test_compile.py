@@ -460,6 +460,21 @@ def test_a_model_can_be_exported():
     assert_same(program.module()(*batch), Model()(*batch))
 
 
+def test_an_exported_model_appends():
+    class Model(torch.nn.Module):
+        def forward(self, q, k, pool):
+            return tl.paged_attention(q, pool[0], pool[1], None, None, k=k, v=-k)
+
+    def results(function):
+        pool = draw(2, 3, 9, 2, 8)
+        return function(q, k, pool), pool
+
+    q, k = draw(3, 4, 8), draw(3, 2, 8, seed=1)
+    program = torch.export.export(Model(), (q, k, draw(2, 3, 9, 2, 8)), strict=False)
+    for each in (program, program.run_decompositions()):
+        assert_same(results(each.module()), results(Model()))
+
+
 @pytest.mark.parametrize(
     "name", ["paged_attention", "attention", "run", "update", "merge", "append", "rotate"]
 )
