@@ -118,8 +118,8 @@ SequenceCache::Storage SequenceCache::storage_for(int64_t tokens, Stream stream)
   if (storage_.memory && tokens <= storage_.capacity) return storage_;
 
   const int64_t capacity = grown_capacity(storage_.capacity, tokens);
-  const Storage larger{allocate(device, capacity * (bytes_per_token(format_) + sizeof(int32_t))),
-                       capacity};
+  Storage larger{allocate(device, capacity * (bytes_per_token(format_) + sizeof(int32_t))),
+                 capacity};
   std::vector<int32_t> numbers(capacity);
   std::iota(numbers.begin(), numbers.end(), 0);
   if (length_ > 0) {
