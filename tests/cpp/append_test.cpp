@@ -148,7 +148,7 @@ TEST_P(Append, RejectsArraysThatDisagree) {
 Tokens as_stored(const Case& spec, const Tokens& tokens, const RotaryTables& rotary,
                  const std::vector<double>& k_scales, double v_scale) {
   const std::vector<float> slots = tokens.slots.values();
-  const Tokens stored(spec, DType::float32, {slots.begin(), slots.end()});
+  Tokens stored(spec, DType::float32, {slots.begin(), slots.end()});
   for (int token = 0; token < std::ssize(slots); ++token) {
     for (int head = 0; head < spec.heads.kv && slots[token] >= 0; ++head) {
       const auto store = [&](const Array& to, std::vector<float> row, double scale) {

@@ -45,7 +45,7 @@ Case latent(Cache cache) {
 
 template <class T>
 T& given(std::optional<T>& option) {
-  return option ? *option : option.emplace();
+  return option ? *option : option.emplace(T{});
 }
 
 View& array(Scale& scale) { return std::get<View>(scale); }

@@ -95,9 +95,8 @@ Array broadcast_array(const PerHead& given, const Case& spec, std::int64_t heads
   if (!given.value) return {};
   const std::int64_t batch = std::ssize(spec.requests);
   const auto filled = [&](const Shape& shape, std::int64_t rows, std::int64_t columns) {
-    std::vector<double> values;
-    for (int i = 0; i < rows * columns; ++i)
-      values.push_back(given.value(i / columns, i % columns));
+    std::vector<double> values(rows * columns);
+    for (int i = 0; i < rows * columns; ++i) values[i] = given.value(i / columns, i % columns);
     return Array::of(DType::float32, shape, values, spec.layout);
   };
   if (given.spread == Spread::both) return filled({batch, heads}, batch, heads);
