@@ -23,7 +23,8 @@ else()
 endif()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
-  set(avx2_flags -mavx2 -mfma -mf16c)
+  # Haswell, the only such CPU without PREFETCHW, takes it for a no-op.
+  set(avx2_flags -mavx2 -mfma -mf16c -mprfchw)
   set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   trunkline_add_isa(avx2 ${avx2_flags})
   trunkline_add_isa(avx512 ${avx512_flags})

@@ -54,7 +54,7 @@ TL_DEVICE void move_bytes(const VectorCopy& copy, int first) {
   }
 }
 
-__global__ void __launch_bounds__(WarpPerVector::kThreads)
+__global__ void __launch_bounds__(WarpPerVector::kThreads, 4)
     append(const __grid_constant__ AppendProblem problem) {
   const int64_t row = WarpPerVector::index() / problem.heads();
   if (row >= problem.rows) return;

@@ -6,6 +6,7 @@ namespace trunkline::cuda {
 namespace {
 
 constexpr int kThreads = 512;
+constexpr int kArrangeThreads = 384;  // which leaves each the registers that it needs
 
 struct Params {
   plan::BatchArrays batch;
@@ -35,7 +36,7 @@ __global__ void __launch_bounds__(kThreads, 2) table_kernel(const __grid_constan
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kArrangeThreads, 1)
     arrange_kernel(const __grid_constant__ Params params) {
   follow_prior_kernel();
   BlockExecutor exec = params.executor();
@@ -62,7 +63,6 @@ void launch_planner(const plan::BatchArrays& batch, const plan::Settings& settin
   const size_t shared_bytes =
       lesser<size_t>(hardware.shared_bytes, BlockSteps::kSharedBytes + memory.scratch_bytes);
   const Params params{batch, settings, memory, static_cast<uint32_t>(shared_bytes)};
-  const Launch one_block{1, kThreads, shared_bytes, hardware.starts_early};
 
   // As few threads for a row as can have all its entries in flight.
   const int64_t width = batch.table_entries() / greater(batch.size, 1);
@@ -71,9 +71,9 @@ void launch_planner(const plan::BatchArrays& batch, const plan::Settings& settin
   const Launch over_rows{clamped(batch.size, 1, hardware.sms * 1024 / row_threads), row_threads,
                          BlockSteps::kSharedBytes, hardware.starts_early};
 
-  launch(survey_kernel, one_block, stream, params);
+  launch(survey_kernel, {1, kThreads, shared_bytes, hardware.starts_early}, stream, params);
   launch(table_kernel, over_rows, stream, params);
-  launch(arrange_kernel, one_block, stream, params);
+  launch(arrange_kernel, {1, kArrangeThreads, shared_bytes, hardware.starts_early}, stream, params);
 }
 
 }  // namespace trunkline::cuda

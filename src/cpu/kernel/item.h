@@ -29,9 +29,10 @@ class Scratch {
 
 TL_INLINE void write_result(const Result& result, int64_t token, int64_t head, int first_dim,
                             const float* vector, int dims, const Finished& finished) {
-  with_element(result.dtype, [&, factor = finished.factor]<class T>(T) {
+  with_element(result.dtype, [&, factor = finished.factor]<class T>(T) TL_LAMBDA {
+    const Ints is_wanted = splat(factor) != 0;
     transform(vector, result.out.at<T>(token, head) + first_dim, dims,
-              [&](Floats x, Floats) { return factor == 0 ? Floats{} : x * factor; });
+              [=](Floats x, Floats) { return as<Floats>(as<Ints>(x * factor) & is_wanted); });
   });
   if (result.lse.data != nullptr) *result.lse.at<float>(token, head) = finished.lse();
 }
@@ -191,6 +192,24 @@ class ItemRows {
     lanes.set(lane, job_.problem.scoring, row.token, q_head(row, head));
   }
 
+  // A prefill's q and output are too large for the cache, and lie in pieces too short for the
+  // hardware to foresee. These ask for a row's a little before its turn.
+
+  TL_INLINE void fetch_query(int row) const {
+    const Problem& problem = job_.problem;
+    for_each_segment(problem.shape, [&](bool is_of_values, int dim, int) TL_LAMBDA {
+      fetch_row<false>(is_of_values ? problem.qv : problem.q, problem.shape.q_dtype, dim,
+                       locate(row));
+    });
+  }
+
+  TL_INLINE void fetch_output(int row) const {
+    const Problem& problem = job_.problem;
+    const QueryRow query = locate(row);
+    if (query.token == nullptr || !query.token->is_direct()) return;
+    fetch_row<true>(problem.result.out, problem.result.dtype, problem.shape.v_dim, query);
+  }
+
   /// Writes a row of q as operands, `stride` vectors from one band to the next.
   void load_query(const QueryRow& row, int head, Floats* to, int stride) const {
     const Problem& problem = job_.problem;
@@ -232,6 +251,17 @@ class ItemRows {
   }
 
  private:
+  template <bool kToWrite>
+  TL_INLINE void fetch_row(const TokenArray& array, DType dtype, int dim,
+                           const QueryRow& row) const {
+    if (row.token == nullptr) return;
+    const int size = bytes_of(dtype);
+    const uintptr_t first = reinterpret_cast<uintptr_t>(array.data) +
+                            array.offset(row.token->token, row.first_q_head) * size;
+    for (int byte = 0; byte < dim * size; byte += kCacheLine)
+      prefetch<CacheLevel::l1, kToWrite>(first + byte);
+  }
+
   void load_segment(const QueryRow& row, int head, const TokenArray& from, int dim, Floats* to,
                     int stride) const {
     using T = typename Math::Element;

@@ -15,10 +15,10 @@ constexpr int kCacheLine = 64;
 enum class CacheLevel { l2 = 2, l1 = 3 };  // as __builtin_prefetch numbers them
 
 /// Takes a number, since the address may lie outside any array.
-template <CacheLevel kLevel>
+template <CacheLevel kLevel, bool kToWrite = false>
 TL_INLINE void prefetch(uintptr_t address) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, static_cast<int>(kLevel));
+  __builtin_prefetch(reinterpret_cast<const void*>(address), kToWrite, static_cast<int>(kLevel));
 }
 
 TL_INLINE bool has_heads_inside_tokens(const PagedArray& cache) {

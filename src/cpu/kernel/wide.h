@@ -44,6 +44,7 @@ class WideLoop {
       } while (tile.belongs_to(item) && tile.tokens.begin < part.end);
 
       for (int row = 0; row < rows.count(); ++row) {
+        rows.fetch_output(row + kRowsAhead);
         const LaneSoftmax& softmax = softmax_[row / kLanes];
         rows.finish(rows.locate(row), 0, part,
                     {softmax.max[row % kLanes], softmax.sum[row % kLanes]}, o_ + 2 * row,
@@ -63,6 +64,7 @@ class WideLoop {
   static constexpr int kPanelVectors = kRegisters == 32 ? 4 : 3;
   static constexpr int kValueRows = 6;
   static constexpr int kValueBands = kAccumulators / kValueRows / 2;
+  static constexpr int kRowsAhead = 12;
   static constexpr int kUnroll = 4;
   static constexpr int kStepsPerFetch = lesser(32 / (kLanes * Math::kPack), kUnroll);
   static constexpr int kRowVectors = kWideRows / kLanes;
@@ -109,6 +111,7 @@ class WideLoop {
   void start_rows(const ItemRows<Math>& rows, int vector, Floats* q, int stride) {
     // The buffer for K is free until the first tile.
     for (int lane = 0; lane < kLanes; ++lane) {
+      rows.fetch_query(vector * kLanes + lane + kRowsAhead);
       const QueryRow query = rows.locate(vector * kLanes + lane);
       rows.load_query(query, 0, k_ + lane * key_vectors_, kKeyVectors<Math>);
       masks_[vector].set(lane, query.visible);
