@@ -151,35 +151,37 @@ class Plan::Impl {
 
 namespace {
 
+/// This thread's T. Null once that is destroyed, since other destructors may still call us.
+template <class T>
+T* of_this_thread() {
+  thread_local bool has_ended = false;
+  struct Holder {
+    T value;
+    ~Holder() { has_ended = true; }
+  };
+  if (has_ended) return nullptr;
+  thread_local Holder holder;
+  return &holder.value;
+}
+
 /// Faulting in fresh memory takes longer than planning, or than a small call. So each thread keeps
 /// the last CPU plan that it dropped, unless that is large, as the home of its next. A GPU's memory
 /// comes from a pool.
 class SparePlan {
  public:
   static std::unique_ptr<Plan::Impl> take(const Shape& shape) {
-    if (SparePlan* spare = get(); spare && spare->plan_ && spare->plan_->serves_on_cpu(shape)) {
-      return std::move(spare->plan_);
-    }
+    auto* spare = of_this_thread<SparePlan>();
+    if (spare && spare->plan_ && spare->plan_->serves_on_cpu(shape)) return std::move(spare->plan_);
     return std::make_unique<Plan::Impl>(cpu::make_runner(shape));
   }
 
   static void offer(std::unique_ptr<Plan::Impl> plan) {
     constexpr size_t kMaxBytes = size_t{32} << 20;
     if (!plan || !plan->is_on_cpu() || plan->bytes_held() > kMaxBytes) return;
-    if (SparePlan* spare = get()) spare->plan_ = std::move(plan);
+    if (auto* spare = of_this_thread<SparePlan>()) spare->plan_ = std::move(plan);
   }
-
-  ~SparePlan() { thread_is_ending = true; }
 
  private:
-  /// Null for a plan that outlives this thread's variables, such as a static one.
-  static SparePlan* get() {
-    if (thread_is_ending) return nullptr;
-    thread_local SparePlan spare;
-    return &spare;
-  }
-
-  static inline thread_local bool thread_is_ending = false;
   std::unique_ptr<Plan::Impl> plan_;
 };
 
@@ -213,7 +215,9 @@ class RecentPlans {
       return nullptr;
     }
 
-    thread_local std::vector<Entry> entries;
+    auto* recent = of_this_thread<RecentPlans>();
+    if (recent == nullptr) return nullptr;
+    std::vector<Entry>& entries = recent->entries_;
     const Key key{purpose, options.sm_margin, cuda::kernel_name(purpose.device.index), stream};
     const auto known = std::ranges::find(entries, key, &Entry::key);
     if (known != entries.end()) return known->plan.get();
@@ -240,6 +244,8 @@ class RecentPlans {
     Key key;
     std::unique_ptr<Plan::Impl> plan;
   };
+
+  std::vector<Entry> entries_;
 };
 
 }  // namespace

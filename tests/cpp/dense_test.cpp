@@ -45,6 +45,17 @@ TEST_P(Dense, IsNotCausalUnlessAskedAndTakesPackedKeys) {
   });
 }
 
+TEST_P(Dense, MayBeCalledWhileItsThreadEnds) {
+  struct LastCall {
+    Device device;
+    ~LastCall() { EXPECT_TRUE(attends(dense(), device)); }
+  };
+  in_new_thread([] {
+    thread_local const LastCall last{device()};  // ends after the thread's plans, which are younger
+    EXPECT_TRUE(attends(dense(), device()));
+  });
+}
+
 TEST_P(Dense, ACallIsNeverGivenThePlanOfAnother) {
   const std::pair<const char*, void (*)(Case&)> changes[] = {
       {"values", [](Case& spec) { spec.seed = 1; }},
