@@ -157,7 +157,7 @@ struct RunOptions {
 };
 
 struct AppendOptions {
-  /// Values are divided by these. An array broadcasts to [1, kv_heads].
+  /// Values are divided by these, except from FP8 to FP8. An array broadcasts to [1, kv_heads].
   Scale k_scale = 1.0;
   Scale v_scale = 1.0;
   std::optional<Rotary> rotary{};  ///< turns k, and needs `positions`

@@ -80,8 +80,11 @@ template <class Options>
 void add_scales(AppendProblem& problem, const Options& options, const Caches& caches,
                 std::optional<int64_t> requests, Reads& reads) {
   const Broadcast to{requests, problem.kv_heads, caches.k.device()};
+  const bool is_quantised =
+      problem.from_dtype == DType::float8_e4m3 && problem.to_dtype == DType::float8_e4m3;
   const auto check = [&](const char* name, const Scale& scale) {
     const Factors factors = check_scale(name, scale, to, reads);
+    if (is_quantised) return Factors{};
     require(factors.constant != 0, name, " is 0, but new tokens are divided by it. Give another.");
     return factors;
   };

@@ -187,6 +187,13 @@ TEST_P(Append, TurnsKAndDividesByTheScales) {
   }
 }
 
+TEST_P(Append, StoresQuantisedTokensAsTheyAre) {
+  const Scenario caches = empty_caches(2, {.precision = kFp8});
+  const Tokens tokens(caches.spec, kE4m3, {3, 20});
+  append_to(caches, tokens, device(), {.k_scale = 0.01, .v_scale = 3.0});
+  EXPECT_TRUE(hold_only(caches, tokens));
+}
+
 TEST_P(Append, RejectsBadOptions) {
   const Scenario caches = empty_caches(2);
   const Tokens tokens(caches.spec, DType::bfloat16, {0, 1});

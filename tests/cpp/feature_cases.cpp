@@ -549,6 +549,12 @@ Cases appending() {
        .scoring = all_scales(0.3, Spread::both),
        .append = Appending{},
        .fp8 = true},
+      {.name = "does_not_divide_what_is_quantised",
+       .requests = with_queries({3, 1}, lengths({20, 33})),
+       .dims = {32},
+       .scoring = all_scales(0.3, Spread::both),
+       .append = Appending{.dtype = kE4m3},
+       .fp8 = true},
   };
   add_everywhere(cases, {.append = Appending{}});
   return cases;

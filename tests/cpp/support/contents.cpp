@@ -157,7 +157,8 @@ void append_by_definition(const Scenario& scenario, const QueryToken& query) {
     const auto store = [&](const Array& from, const Array& cache, double scale, bool is_turned) {
       std::vector<float> row = from.row({query.token, head});
       if (is_turned) row = rotary.turned(row, position, first_turned);
-      for (float& x : row) x /= static_cast<float>(scale);
+      const bool is_quantised = from.dtype() == kE4m3 && cache.dtype() == kE4m3;
+      for (float& x : row) x /= is_quantised ? 1 : static_cast<float>(scale);
       cache.set_row({slot[0], slot[1], head}, row);
     };
     const auto [q_scale, k_scale, v_scale] = scenario.scales(query.request, head);
