@@ -225,8 +225,8 @@ void paged_attention(const Inputs& inputs, const Batch& batch, const Outputs& ou
                      const PlanOptions& plan_options = {}, const RunOptions& run_options = {},
                      Stream stream = nullptr);
 
-/// `paged_attention` for dense or packed K and V, which is not causal unless asked to be.
-///
+/// `paged_attention` for dense or packed K and V. Without `plan_options` it is not causal, but any
+/// that are given, even `{}`, are causal unless they say `.causal = false`.
 /// On a GPU, a batch without arrays is planned only once while its shapes repeat.
 void attention(const Inputs& inputs, const Outputs& outputs, const Batch& batch = {},
                const PlanOptions& plan_options = {.causal = false},
