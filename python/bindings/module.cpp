@@ -2,7 +2,6 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
-#include <unistd.h>
 
 #include <optional>
 #include <utility>
@@ -13,39 +12,17 @@
 #include "records.h"
 #include "sequence_cache.h"
 #include "trunkline/trunkline.h"
+#include "without_gil.h"
 
 namespace trunkline::python {
 namespace {
 
 using namespace nb::literals;
 
-/// Python ends a daemon thread that asks for the GIL after shutdown by unwinding its stack. Through
-/// a destructor, as in nanobind's guard, that aborts the process; so the thread waits for the exit.
-class WithoutGil {
- public:
-  WithoutGil() = default;
-  WithoutGil(const WithoutGil&) = delete;
-  WithoutGil& operator=(const WithoutGil&) = delete;
-
-  ~WithoutGil() {
-    try {
-      PyEval_RestoreThread(state_);
-    } catch (...) {
-      while (true) pause();
-    }
-  }
-
- private:
-  PyThreadState* state_ = PyEval_SaveThread();
-};
-
 struct PlanAndWorkspace {
   std::optional<BorrowedBuffer> workspace;
   Plan plan;
 };
-
-// NOLINTNEXTLINE(performance-no-int-to-ptr): that is how Python libraries hand streams around
-Stream as_stream(std::uintptr_t handle) { return reinterpret_cast<Stream>(handle); }
 
 template <auto kQuestion>
 auto ask(const PlanAndWorkspace& self, std::uintptr_t stream) {
