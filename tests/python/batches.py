@@ -98,8 +98,11 @@ def reference(batch, scale=None, **mask):
 
 
 def assert_near_reference(out, batch, **options):
+    assert_near(out, reference(batch, **options)[0], batch.q.dtype)
+
+
+def assert_near(out, expected, dtype):
     """For tests of plumbing, whose mistakes are gross. The accuracy rule is in test_accuracy.py."""
-    expected, _ = reference(batch, **options)
-    epsilon = max(float(ml_dtypes.finfo(batch.q.dtype).eps), 1e-5)
+    epsilon = max(float(ml_dtypes.finfo(dtype).eps), 1e-5)
     tolerance = 2 * epsilon * np.abs(expected).max()
     np.testing.assert_allclose(out.astype(np.float64), expected, rtol=0, atol=tolerance)

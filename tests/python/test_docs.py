@@ -7,20 +7,14 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+PAGES = [
+    str(page.relative_to(ROOT))
+    for page in sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    if "```python" in page.read_text(encoding="utf-8")
+]
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/api.md",
-        "docs/features.md",
-        "docs/pytorch.md",
-        "docs/flashinfer.md",
-        "docs/mla.md",
-        "docs/local-inference.md",
-    ],
-)
+@pytest.mark.parametrize("page", PAGES)
 def test_python_blocks_run_in_order(page):
     text = (ROOT / page).read_text(encoding="utf-8")
     blocks = list(re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL))

@@ -6,13 +6,14 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import trunkline as tl
-from batches import assert_near_reference, make_batch
+from batches import assert_near, assert_near_reference, make_batch, reference
 
 
 def run_fresh(function, before="pass", **environment):
@@ -36,10 +37,17 @@ def assert_passes(function, before="pass", **environment):
     assert process.returncode == 0, process.stderr
 
 
-def decode():
+@cache
+def large_batch():
+    """Enough for several threads, with its fp64 result, which takes far longer than a run."""
     batch = make_batch(4096, (0, 30), heads=(8, 4), dim=128)
-    plan = tl.plan(*batch)
-    assert_near_reference(plan.run(*batch.layer), batch)
+    return batch, reference(batch)[0]
+
+
+def decode(plan=None):
+    batch, expected = large_batch()
+    plan = plan or tl.plan(*batch)
+    assert_near(plan.run(*batch.layer), expected, batch.q.dtype)
     return plan.stats
 
 
@@ -101,12 +109,11 @@ def test_the_environment_chooses_the_instruction_set():
 def decode_then_fork():
     tl.set_num_threads(4)
     assert decode().workers > 1
-    batch = make_batch(4096)
-    inherited = tl.plan(*batch)
+    inherited = tl.plan(*large_batch()[0])
 
     def in_both():
         decode()
-        assert_near_reference(inherited.run(*batch.layer), batch)
+        decode(inherited)
 
     child = multiprocessing.get_context("fork").Process(target=in_both, daemon=True)
     child.start()
@@ -120,7 +127,7 @@ def test_a_fork_after_threads_works_in_both_processes():
 
 
 def keep_running_in_the_background():
-    batch = make_batch(16384)
+    batch, _ = large_batch()
     plan, started = tl.plan(*batch), threading.Event()
 
     def run_forever():
@@ -130,7 +137,7 @@ def keep_running_in_the_background():
 
     threading.Thread(target=run_forever, daemon=True).start()
     started.wait()
-    return plan, batch
+    return plan
 
 
 def test_the_process_exits_cleanly_while_a_daemon_thread_is_in_a_call():
@@ -138,10 +145,10 @@ def test_the_process_exits_cleanly_while_a_daemon_thread_is_in_a_call():
 
 
 def fork_while_a_plan_is_running():
-    plan, batch = keep_running_in_the_background()
+    plan = keep_running_in_the_background()
     for _ in range(3):
         child = multiprocessing.get_context("fork").Process(
-            target=lambda: assert_near_reference(plan.run(*batch.layer), batch), daemon=True
+            target=decode, args=(plan,), daemon=True
         )
         child.start()
         child.join(30)
