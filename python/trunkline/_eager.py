@@ -5,9 +5,7 @@
 
 from __future__ import annotations  # or each call would evaluate those of its inner functions
 
-import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from trunkline import _arguments, _core
 from trunkline._arguments import Group, export_scale
@@ -20,6 +18,7 @@ from trunkline._arrays import (
     mark_written,
     shape_of,
 )
+from trunkline._wording import DENSE_NAMES
 
 
 def _with_outputs(
@@ -49,13 +48,14 @@ def _finish(like: Array, written: Array, given: Array | None) -> Array:
     return given
 
 
-def _attend(
+def attend(
     call: Callable[[Group, Group, Group], None],
     layer: Group,
     new: Group | None,
     scoring: Group,
     results: Group,
 ) -> Array:
+    """`call` takes the extension's inputs, outputs and run options."""
     q, k_cache, v_cache, _, k_rope_cache = layer
     inputs = _arguments.inputs(layer)  # first, so that nothing is allocated like a bad q
 
@@ -86,27 +86,7 @@ def paged_attention(
         stream = _arguments.stream(layer[0])
         _core.paged_attention(inputs, batch, outputs, options, run_options, stream)
 
-    return _attend(call, layer, new, scoring, results)
-
-
-_DENSE_WORDS = {
-    "k_cache": "k",
-    "v_cache": "v",
-    "k_rope_cache": "k_rope",
-    "seq_lens": "seqused_k",
-    "pages, page_size": "batch, seq",
-}
-
-
-@contextmanager
-def dense_names() -> Iterator[None]:
-    """Gives the errors of `paged_attention` the names of the arguments of `attention`."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        words = "|".join(_DENSE_WORDS)
-        error.args = (re.sub(words, lambda word: _DENSE_WORDS[word[0]], str(error)),)
-        raise
+    return attend(call, layer, new, scoring, results)
 
 
 def attention(
@@ -117,7 +97,7 @@ def attention(
     scoring: Group,
     results: Group,
 ) -> Array:
-    with dense_names():
+    with DENSE_NAMES:
         return paged_attention(layer, None, tables, choices, workspace, scoring, results)
 
 
@@ -134,7 +114,7 @@ def run(
     def call(inputs: Group, outputs: Group, options: Group) -> None:
         plan.run(inputs, outputs, options, stream)
 
-    return _attend(call, layer, new, scoring, results)
+    return attend(call, layer, new, scoring, results)
 
 
 def merge(outs: Array, lses: Array, results: Group) -> Array:

@@ -19,6 +19,7 @@ from trunkline import _arguments, _eager, _handles
 from trunkline._arguments import Group
 from trunkline._latent_views import hide_view, restore_view
 from trunkline._registration import NEVER_RECORD, library, operator
+from trunkline._wording import DENSE_NAMES
 
 
 def _optional(*names: str) -> tuple[str, ...]:
@@ -114,7 +115,7 @@ paged_attention_unseen = operator("_paged_attention_unseen", *_ONE_CALL, _NEW)(_
 
 @operator("attention", *_ONE_CALL)
 def attention(*groups: Any) -> None:
-    with _eager.dense_names():
+    with DENSE_NAMES:
         _paged_attention(*groups)
 
 

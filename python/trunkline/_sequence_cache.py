@@ -11,6 +11,7 @@ from trunkline import _arguments, _core, _eager
 from trunkline._arguments import Group, Scale, export_scale, gather_new
 from trunkline._arrays import FLOAT8, KINDS, Array, export
 from trunkline._tracing import is_tensor, untraced
+from trunkline._wording import SEQUENCE_NAMES
 
 _DTYPES = ("float16", "bfloat16", "float32", FLOAT8)
 
@@ -23,7 +24,7 @@ def _read_dtype(dtype: Any) -> str:
 
 
 def _read_gpu(device: object) -> int | None:
-    match = re.fullmatch(r"cpu|cuda(?::(\d{1,4}))?", str(device))
+    match = re.fullmatch(r"cpu(?::0)?|cuda(?::(\d{1,4}))?", str(device))
     if match is None:
         raise ValueError(f"device is {device!r}. Give 'cpu', 'cuda' or a GPU such as 'cuda:1'.")
     if match[0] != "cuda":
@@ -162,17 +163,29 @@ class SequenceCache:
         """Drops every token, and keeps the memory."""
         self.truncate(0)
 
+    def __deepcopy__(self, memo: object) -> "SequenceCache":
+        """A cache with the same tokens in memory of its own, as for several answers to a prompt."""
+        keys, values = self.keys, self.values
+        twin = SequenceCache(
+            *self._shape, dtype=self._dtype, device=self._device(), capacity=self.capacity
+        )
+        twin.append(keys, values)
+        return twin
+
     def __repr__(self) -> str:
-        device = "cpu" if self._gpu is None else f"cuda:{self._gpu}"
         return (
             f"<SequenceCache of {self.length} tokens (room for {self.capacity}), "
-            f"{self._shape[0]} heads of {self._shape[1]}, {self._dtype} on {device}>"
+            f"{self._shape[0]} heads of {self._shape[1]}, {self._dtype} on {self._device()}>"
         )
+
+    def _device(self) -> str:
+        return "cpu" if self._gpu is None else f"cuda:{self._gpu}"
 
     def _append(self, k: Array, v: Array, k_scale: Scale, v_scale: Scale, rotary: Group) -> None:
         arrays = export("k", k), export("v", v)
         scales = export_scale("k_scale", k_scale), export_scale("v_scale", v_scale)
-        self._cache.append(arrays, scales, _arguments.rotary(*rotary), _arguments.stream(k))
+        with SEQUENCE_NAMES:
+            self._cache.append(arrays, scales, _arguments.rotary(*rotary), _arguments.stream(k))
         self._follow(k)
 
     def _attend(
@@ -183,7 +196,8 @@ class SequenceCache:
             self._cache.attend(inputs, outputs, plan_options, run_options, _arguments.stream(q))
 
         layer = q, self._stand_in, self._stand_in, None, None
-        result = _eager._attend(call, layer, new, scoring, results)
+        with SEQUENCE_NAMES:
+            result = _eager.attend(call, layer, new, scoring, results)
         if new is not None:
             self._follow(new[0])
         return result

@@ -30,9 +30,12 @@ def traced() -> Any:
 
 def untraced(function: Callable[..., _Result], *arguments: object) -> _Result:
     """For calls that no operator stands for. torch.compile breaks its graph around them."""
-    if is_traced():
-        return cast(_Result, traced().call_outside_the_graph(function, *arguments))
-    return function(*arguments)
+    # Not `is_traced`: Dynamo may run this frame as it is, and still trace those that it calls.
+    if "torch._dynamo" not in sys.modules:
+        return function(*arguments)
+    from trunkline._graph_break import call_outside_the_graph
+
+    return cast(_Result, call_outside_the_graph(function, *arguments))
 
 
 def calls_for(array: Array) -> Any:

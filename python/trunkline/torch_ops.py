@@ -7,10 +7,10 @@ call.
 
 from __future__ import annotations  # PyTorch cannot trace the `|` in those of inner functions
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,8 +43,14 @@ def _tables(tables: Group) -> Group:
     return tuple(_indices(array) for array in tables)
 
 
+def _unboxed(value: object) -> object:
+    """Dynamo takes a NumPy number, such as 1 / np.sqrt(dim), for an array."""
+    return float(value) if isinstance(value, (np.ndarray, np.generic)) and not value.ndim else value
+
+
 def _scales(scales: Group) -> Group:
     """Their arrays, and then their numbers."""
+    scales = tuple(_unboxed(scale) for scale in scales)
     arrays = [None if isinstance(scale, (int, float)) else scale for scale in scales]
     return *arrays, *[scale if isinstance(scale, (int, float)) else 1.0 for scale in scales]
 
@@ -52,7 +58,7 @@ def _scales(scales: Group) -> Group:
 def _scoring(scoring: Group) -> Group:
     names = "alibi_slopes", "sink_logits", "tree_mask", "q_scale", "k_scale", "v_scale"
     _refuse_gradients(names, scoring[2:])
-    return *scoring[:-3], *_scales(scoring[-3:])
+    return _unboxed(scoring[0]), _unboxed(scoring[1]), *scoring[2:-3], *_scales(scoring[-3:])
 
 
 def _rotary(rotary: Group) -> Group:
@@ -90,19 +96,21 @@ def _hide_view(k: Tensor | None, v: Tensor | None) -> Any:
 
 
 def _attend(
-    call: Callable[[Group, Group, Group | None], None],
+    call: Callable[[Group, Group, Group, Group | None], None],
     layer: Group,
     new: Group | None,
+    scoring: Group,
     results: Group,
 ) -> Any:
-    """`call` takes the layer, the outputs, and the new tokens or None."""
+    """`call` takes the layer, the outputs, the scoring, and the new tokens or None."""
+    scoring = _scoring(scoring)
     _refuse_gradients(_LAYER_NAMES, layer)
     q, k_cache, v_cache, q_rope, k_rope_cache = layer
     hidden = q, k_cache, _hide_view(k_cache, v_cache), q_rope, k_rope_cache
 
     def fill(outputs: Group) -> None:
         if new is None:
-            call(hidden, outputs, None)
+            call(hidden, outputs, scoring, None)
             return
         _refuse_gradients(("k", "v", "k_rope"), new)
         k, v, k_rope, rotary = new
@@ -111,7 +119,7 @@ def _attend(
         # With a rotary part apart, v_cache is k_cache.
         caches = k_cache, hidden[2] if k_rope_cache is None else k_rope_cache
         _operators.fence(caches, None)
-        call(hidden, outputs, (k, _hide_view(k, v), k_rope, *_rotary(rotary)))
+        call(hidden, outputs, scoring, (k, _hide_view(k, v), k_rope, *_rotary(rotary)))
         _operators.fence(caches, outputs[0])
 
     return _with_outputs(fill, q, q.shape[:-1] + v_cache.shape[-1:], results)
@@ -126,14 +134,14 @@ def paged_attention(
     scoring: Group,
     results: Group,
 ) -> Any:
-    def call(layer: Group, outputs: Group, new: Group | None) -> None:
-        groups = layer, _tables(tables), outputs, _scoring(scoring), choices, _stand_in(workspace)
+    def call(layer: Group, outputs: Group, scoring: Group, new: Group | None) -> None:
+        groups = layer, _tables(tables), outputs, scoring, choices, _stand_in(workspace)
         if new is None:
             _operators.paged_attention(*groups)
         else:
             _operators.paged_attention_unseen(*groups, new)
 
-    return _attend(call, layer, new, results)
+    return _attend(call, layer, new, scoring, results)
 
 
 def attention(
@@ -144,22 +152,22 @@ def attention(
     scoring: Group,
     results: Group,
 ) -> Any:
-    def call(layer: Group, outputs: Group, new: Group | None) -> None:
-        groups = layer, _tables(tables), outputs, _scoring(scoring), choices, _stand_in(workspace)
+    def call(layer: Group, outputs: Group, scoring: Group, new: Group | None) -> None:
+        groups = layer, _tables(tables), outputs, scoring, choices, _stand_in(workspace)
         _operators.attention(*groups)
 
     _refuse_gradients(("q", "k", "v", "q_rope", "k_rope"), layer)
-    return _attend(call, layer, None, results)
+    return _attend(call, layer, None, scoring, results)
 
 
 def run(handle: Tensor, layer: Group, new: Group | None, scoring: Group, results: Group) -> Any:
-    def call(layer: Group, outputs: Group, new: Group | None) -> None:
+    def call(layer: Group, outputs: Group, scoring: Group, new: Group | None) -> None:
         if new is None:
-            _operators.run(handle, layer, outputs, _scoring(scoring))
+            _operators.run(handle, layer, outputs, scoring)
         else:
-            _operators.run_unseen(handle, layer, outputs, _scoring(scoring), new)
+            _operators.run_unseen(handle, layer, outputs, scoring, new)
 
-    return _attend(call, layer, new, results)
+    return _attend(call, layer, new, scoring, results)
 
 
 def update(handle: Tensor, tables: Group) -> None:
@@ -186,15 +194,3 @@ def rotate(x: Tensor, rotary: Group, out: Tensor | None) -> Any:
     result = _stand_in(x if out is None else out)
     _operators.rotate(x, result, _rotary(rotary))
     return _finish(result, out)
-
-
-_WHY_OUTSIDE = {
-    "reason": "trunkline cannot make or inspect a plan inside a graph. Call tl.plan outside the "
-    "compiled function and pass the plan in; plan.update and plan.run compile."
-}
-_disable: Any = torch.compiler.disable
-
-
-@_disable(**(_WHY_OUTSIDE if "reason" in inspect.signature(_disable).parameters else {}))  # type: ignore[untyped-decorator]
-def call_outside_the_graph(function: Callable[..., Any], *arguments: object) -> Any:
-    return function(*arguments)

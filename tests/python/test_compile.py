@@ -84,6 +84,17 @@ def test_options_and_tables_of_every_kind_arrive(device, options):
     assert_same(compiled(attend)(*batch.layer), attend(*batch.layer))
 
 
+@pytest.mark.parametrize("backend", QUICK_BACKENDS)
+def test_numpy_numbers_are_numbers(device, backend):
+    def attend(q, numbers):
+        return tl.attention(q, q, q, **numbers)
+
+    q, function = draw(1, 3, 2, 8, device=device), torch.compile(attend, backend=backend)
+    for dim in (8, 3):
+        numbers = {"scale": 1 / np.sqrt(dim), "softcap": np.float32(dim), "v_scale": np.sqrt(dim)}
+        assert_same(function(q, numbers), attend(q, numbers))
+
+
 def test_masks_scores_and_fp8_arrive(device):
     def fp32(*shape):
         return 0.5 + draw(*shape, dtype=torch.float32, device=device).abs()

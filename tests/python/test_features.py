@@ -282,6 +282,11 @@ def test_errors_of_attention_use_its_own_names(argument, value):
     assert not re.search("_cache|seq_lens|block_table|page", str(caught.value))
 
 
+def test_attention_asks_for_a_missing_batch_axis_in_front():
+    with pytest.raises(ValueError, match=r"as in x\[None\]"):
+        tl.attention(Q[0], K[0], V[0])
+
+
 def test_rotate_needs_tables_and_positions():
     with pytest.raises(TypeError, match="rotary_cos"):
         tl.rotate(Q[0], None, None, None)

@@ -384,6 +384,8 @@ BAD_STEPS = [
     ({"cache_seqlens": ints(22, -1, 9)}, ValueError, "cache_seqlens holds -1"),
     ({"cache_seqlens": ints(22, 9)}, ValueError, "cache_seqlens has shape"),
     ({"cache_seqlens": torch.ones(3)}, TypeError, "cache_seqlens has dtype"),
+    ({"cache_seqlens": [22, 16, 9]}, TypeError, "cache_seqlens is of type list"),
+    ({"cu_seqlens_q": [0, 3, 6, 9]}, TypeError, "cu_seqlens_q is of type list"),
     ({"cache_seqlens": None}, ValueError, "k is given without cache_seqlens"),
     ({"v": None}, ValueError, "k is given without v"),
     ({"k": None, "v": None}, ValueError, "rotary_cos is given without k"),
@@ -428,6 +430,13 @@ def test_a_dense_cache_fills_up_and_does_not_spill_into_the_next_row(queries):
     with pytest.raises(ValueError, match="32"):
         fa3.flash_attn_with_kvcache(**step)
     assert torch.equal(step["k_cache"], before)
+
+
+@pytest.mark.parametrize("queries", [2, 1], ids=["one_call", "append_first"])
+def test_version_2_uses_the_first_rows_of_a_larger_cache(device, queries):
+    step = make_step(queries, 2, **ROTARY)
+    step |= {name: randn(5, 32, KV_HEADS, DIM) for name in ("k_cache", "v_cache")}
+    check_step(fa2, step, device)
 
 
 def test_combine(device):

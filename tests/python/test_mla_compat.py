@@ -117,6 +117,7 @@ REFUSED = [
     ("num_splits", 0.1, TypeError),
     ("block_table", None, TypeError),
     ("cache_seqlens", None, ValueError),
+    ("cache_seqlens", [1, 1, 1], TypeError),
     ("cache_seqlens", torch.ones(2, dtype=torch.int32), ValueError),
     ("q", torch.zeros(3, 16, 576), ValueError),
     ("head_dim_v", 640, ValueError),

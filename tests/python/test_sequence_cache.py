@@ -1,5 +1,6 @@
 """The growable cache, against a list of tokens."""
 
+import copy
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -86,6 +87,19 @@ def test_tensors_give_tensors_whose_views_outlive_the_cache(device, dtype):
     assert torch.equal(keys.float(), k.to(dtype).float())
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fn], ids=str)
+def test_a_deep_copy_goes_its_own_way(device, dtype):
+    cache = tl.SequenceCache(HEADS, DIM, dtype=dtype, device=torch.device(device, 0))
+    assert copy.deepcopy(cache).length == 0
+    q, k, v = (torch.tensor(x, device=device) for x in tokens(9))
+    out = cache.attend(q, k, v)
+    twin = copy.deepcopy(cache)
+    assert repr(twin) == repr(cache)
+    cache.clear()
+    cache.append(v, k)
+    assert torch.equal(twin.attend(q), out)
+
+
 def test_a_numpy_view_outlives_growth_and_the_cache():
     cache = tl.SequenceCache(HEADS, DIM, capacity=200_000)  # once freed, it would be unmapped
     _, k, v = tokens(3)
@@ -132,10 +146,14 @@ BAD_CALLS = {
     "k has shape": (ValueError, lambda cache, q, k, v: cache.append(q, v)),
     "k is of type list": (TypeError, lambda cache, q, k, v: cache.append([k], v)),
     "v is None": (ValueError, lambda cache, q, k, v: cache.attend(q, k)),
-    "q has 4 dimensions": (ValueError, lambda cache, q, k, v: cache.attend(q[None], k, v)),
+    r"q has 4 dim.*x\[0\]": (ValueError, lambda cache, q, k, v: cache.attend(q[None], k, v)),
+    r"k has 2 dim.*x\[None\]": (ValueError, lambda cache, q, k, v: cache.append(k[0], v[0])),
     "q has 3 heads": (ValueError, lambda cache, q, k, v: cache.attend(q[:, :3], k, v)),
     "q has 30 tokens": (ValueError, lambda cache, q, k, v: cache.attend(q)),
-    "q has dtype": (TypeError, lambda cache, q, k, v: cache.attend(q.astype("bfloat16"), k, v)),
+    "q has dtype bfloat16, but the cache": (
+        TypeError,
+        lambda cache, q, k, v: cache.attend(q.astype("bfloat16"), k, v),
+    ),
     "softcap is": (ValueError, lambda cache, q, k, v: cache.attend(q, k, v, softcap=-1)),
     "out has shape": (ValueError, lambda cache, q, k, v: cache.attend(q, k, v, out=k.copy())),
     "length is 6": (ValueError, lambda cache, *_: cache.truncate(6)),
@@ -179,6 +197,7 @@ def test_threads_take_turns():
     assert sorted(cache.keys[:, -1, -1]) == list(range(400))
 
 
+@pytest.mark.filterwarnings("error:.*Dynamo")  # which warns of what it meets inside a call
 def test_compiled_code_calls_it_between_graphs():
     def step(cache, q, k, v):
         return cache.attend(q * 2, k, v) + cache.length

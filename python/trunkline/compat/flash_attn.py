@@ -194,7 +194,8 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Attention over a dense or paged cache, reading the pages that requests share only once.
 
-    The arguments mean what they do in `flash_attn_3.flash_attn_with_kvcache`.
+    The arguments mean what they do in `flash_attn_3.flash_attn_with_kvcache`. Dense caches may also
+    have more rows than q has requests, which then use the first.
 
     Returns:
         out, or with `return_softmax_lse` (out, lse).
@@ -208,6 +209,8 @@ def flash_attn_with_kvcache(
         alibi_slopes=alibi_slopes,
         num_splits=num_splits,
     )
+    if block_table is None and cache_batch_idx is None and len(k_cache) == len(v_cache) > len(q):
+        k_cache, v_cache = k_cache[: len(q)], v_cache[: len(q)]
     cache = Cache(k_cache, v_cache, block_table, cache_batch_idx, cache_leftpad)
     new = NewTokens(k, v, rotary_cos, rotary_sin, rotary_interleaved)
     out, lse = attend_to_cache(q, None, None, cache, cache_seqlens, new, options)

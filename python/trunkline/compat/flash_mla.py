@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import trunkline as tl
-from trunkline.compat._refusal import refuse_for
+from trunkline.compat._refusal import refuse_for, require_tensor
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_with_kvcache", "get_mla_metadata"]
 
@@ -133,6 +133,8 @@ def _check_arrays(
         )
     if table is None:
         raise TypeError("block_table is None. Give (batch, max_blocks).")
+    if lengths is not None:
+        require_tensor("cache_seqlens", lengths)
     if lengths is None or lengths.shape != q.shape[:1]:
         found = "is None" if lengths is None else f"has shape {list(lengths.shape)}"
         raise ValueError(f"cache_seqlens {found}. Give a length for each of q's {len(q)} requests.")

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from trunkline.compat._flash.tokens import (
     locate,
     with_contiguous_rows,
 )
+from trunkline.compat._refusal import require_tensor
 
 
 class NewTokens(NamedTuple):
@@ -52,7 +54,7 @@ def attend_to_cache(
     batch = count_requests("q", q, "cu_seqlens_q", cu_seqlens_q)
     if lengths is None and cache.table is not None and new.k is None:
         lengths = cache.room()
-    if lengths is not None and not isinstance(lengths, Tensor):
+    if isinstance(lengths, (int, np.integer, torch.SymInt)):
         lengths = torch.full((batch,), lengths, dtype=torch.int32, device=cache.k.device)
     _check_cache(cache, lengths, batch)
     _check_new_tokens(new, cache, lengths, batch)
@@ -128,6 +130,7 @@ def _stores_as_given(k: Tensor, v: Tensor, options: Options) -> bool:
 def _require_indices(name: str, indices: Tensor | None, entries: int, cache: Cache) -> None:
     if indices is None:
         return
+    require_tensor(name, indices)
     if indices.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} has dtype {indices.dtype}. Convert it to int32.")
     if indices.shape != (entries,) or indices.device != cache.k.device:

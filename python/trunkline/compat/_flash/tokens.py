@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from trunkline.compat._refusal import require_tensor
+
 
 def can_read(tensor: Tensor) -> bool:
     """Whether looking at its values neither waits for a GPU nor breaks a trace."""
@@ -14,6 +16,8 @@ def with_contiguous_rows(tensor: Tensor) -> Tensor:
 
 
 def count_requests(name: str, tokens: Tensor, offsets_name: str, offsets: Tensor | None) -> int:
+    if offsets is not None:
+        require_tensor(offsets_name, offsets)
     if tokens.ndim != (4 if offsets is None else 3):
         raise ValueError(
             f"{name} has shape {list(tokens.shape)}. Give (batch, seqlen, heads, dim), or "
