@@ -66,6 +66,11 @@ format: .venv/installed-test
 clean:
 	rm -rf build .venv
 
+# The tests' package is the native build's objects once more, so they come from a cache.
+
+CCACHE := CCACHE_DIR=$(CURDIR)/build/ccache CMAKE_CXX_COMPILER_LAUNCHER=ccache \
+          CMAKE_CUDA_COMPILER_LAUNCHER=ccache
+
 # The Python package, installed as a user would install it.
 
 PIP_INSTALL := SKBUILD_BUILD_DIR=build/python CMAKE_EXPORT_COMPILE_COMMANDS=ON $(BIN)/pip install
@@ -79,7 +84,8 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/installed-test: $(PACKAGE_SOURCES) | $(BIN)/pip
-	$(PIP_INSTALL) '.[test]' nanobind
+	@$(NEED) ccache
+	$(CCACHE) SKBUILD_CMAKE_DEFINE=TRUNKLINE_WERROR=ON $(PIP_INSTALL) '.[test]' nanobind
 	@touch $@ .venv/installed
 
 # The C++ builds: build-NAME configures and builds build/NAME.
@@ -96,8 +102,8 @@ aarch64_OPTIONS := $(native_OPTIONS) -DTRUNKLINE_CUDA=OFF -DTRUNKLINE_ARM_FP16=O
                    --no-warn-unused-cli --toolchain cmake/aarch64-linux-gnu.cmake
 
 configure-%:
-	@$(NEED) g++ cmake ninja-build $($*_PACKAGES)
-	cmake -B build/$* -G Ninja -DTRUNKLINE_TESTS=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON $($*_OPTIONS)
+	@$(NEED) g++ cmake ninja-build ccache $($*_PACKAGES)
+	$(CCACHE) cmake -B build/$* -G Ninja -DTRUNKLINE_TESTS=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON $($*_OPTIONS)
 
 build-%: configure-%
-	cmake --build build/$* -j $(JOBS)
+	$(CCACHE) cmake --build build/$* -j $(JOBS)
