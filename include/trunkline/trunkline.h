@@ -220,17 +220,11 @@ class Plan {
 std::size_t workspace_bytes(const Inputs& inputs, const Batch& batch,
                             const PlanOptions& options = {});
 
-/// Plans and runs.
+/// Plans and runs. For dense K and V, `batch` may be `{}`; a GPU then plans only once while the
+/// shapes repeat.
 void paged_attention(const Inputs& inputs, const Batch& batch, const Outputs& outputs,
                      const PlanOptions& plan_options = {}, const RunOptions& run_options = {},
                      Stream stream = nullptr);
-
-/// `paged_attention` for dense or packed K and V. Without `plan_options` it is not causal, but any
-/// that are given, even `{}`, are causal unless they say `.causal = false`.
-/// On a GPU, a batch without arrays is planned only once while its shapes repeat.
-void attention(const Inputs& inputs, const Outputs& outputs, const Batch& batch = {},
-               const PlanOptions& plan_options = {.causal = false},
-               const RunOptions& run_options = {}, Stream stream = nullptr);
 
 /// Combines attention over disjoint sets of keys into attention over their union.
 ///

@@ -289,9 +289,4 @@ void paged_attention(const Inputs& inputs, const Batch& batch, const Outputs& ou
   SparePlan::offer(std::move(plan));
 }
 
-void attention(const Inputs& inputs, const Outputs& outputs, const Batch& batch,
-               const PlanOptions& plan_options, const RunOptions& run_options, Stream stream) {
-  paged_attention(inputs, batch, outputs, plan_options, run_options, stream);
-}
-
 }  // namespace trunkline

@@ -86,14 +86,13 @@ void SequenceCache::attend(const View& q, const std::optional<Inputs::Appended>&
   Storage storage = storage_for(length, stream);
   // The length is an array, and not the page's size, so that one step's plan memory fits the next.
   const int64_t offsets[] = {0, queries};
-  attention({.q = q,
-             .k_cache = page_of(storage, Side::k),
-             .v_cache = page_of(storage, Side::v),
-             .appended = appended},
-            outputs,
-            {.seq_lens = View::contiguous(&length, DType::int64, {1}),
-             .cu_seqlens_q = View::contiguous(offsets, DType::int64, {2})},
-            plan_options, run_options, stream);
+  paged_attention({.q = q,
+                   .k_cache = page_of(storage, Side::k),
+                   .v_cache = page_of(storage, Side::v),
+                   .appended = appended},
+                  {.seq_lens = View::contiguous(&length, DType::int64, {1}),
+                   .cu_seqlens_q = View::contiguous(offsets, DType::int64, {2})},
+                  outputs, plan_options, run_options, stream);
   storage_ = std::move(storage);
   length_ = length;
 }

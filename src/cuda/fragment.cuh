@@ -39,21 +39,23 @@ class Accumulator {
     ScoreTile scores(s, first_position, visible);
     if (TL_SELDOM(!scoring.is_plain)) scores.apply(job, rows_, {1, 1});
     scores.mask();
-    weigh(s, {scoring.unit.log2, scoring.unit.log2}, 0);
+    weigh(s, {scoring.unit.log2, scoring.unit.log2}, 0,
+          [](int /*row*/, float before, float of_tile) { return fmaxf(before, of_tile); });
   }
 
   /// The softmax alone, with a unit for each row, and weights that are 2^`lift` times too large.
-  template <int kCount>
-  TL_DEVICE void weigh(float (&s)[kCount], const float (&units)[2], float lift) {
+  /// `next_max(row, before, of_tile)` gives the score that is to weigh 1.
+  template <int kCount, class NextMax>
+  TL_DEVICE void weigh(float (&s)[kCount], const float (&units)[2], float lift, NextMax next_max) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       Softmax& softmax = progress.softmax[row];
       const float unit = units[row];
-      float max = softmax.max;
+      float max = fmaxf(s[2 * row], s[2 * row + 1]);
 #pragma unroll
-      for (int i = 2 * row; i < kCount; i += 4) max = fmaxf(max, fmaxf(s[i], s[i + 1]));
+      for (int i = 2 * row + 4; i < kCount; i += 4) max = fmaxf(max, fmaxf(s[i], s[i + 1]));
       max = fmaxf(max, ptx::shuffle_xor(max, 1));
-      max = fmaxf(max, ptx::shuffle_xor(max, 2));
+      max = next_max(row, softmax.max, fmaxf(max, ptx::shuffle_xor(max, 2)));
       const float reference = reference_score(max);
       progress.decay[row] = ptx::exp2((softmax.max - reference) * unit);
       softmax = {max, softmax.sum * progress.decay[row]};

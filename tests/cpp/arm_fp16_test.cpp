@@ -54,7 +54,7 @@ struct Decode {
   std::vector<float> run(const char* isa, const PlanOptions& options = {}) const {
     set_isa(isa);
     const Device cpu = Device::cpu();
-    attention({q.on(cpu), k.on(cpu), v.on(cpu)}, {out.on(cpu), lse.on(cpu)}, {}, options);
+    paged_attention({q.on(cpu), k.on(cpu), v.on(cpu)}, {}, {out.on(cpu), lse.on(cpu)}, options);
     return out.values();
   }
 

@@ -1,4 +1,4 @@
-// `attention`, whose batches need no arrays. A GPU reuses the plans of those.
+// Dense K and V, whose batches need no arrays. A GPU reuses the plans of those.
 #include "fixture.h"
 #include "support/engine.h"
 
@@ -21,8 +21,8 @@ Case dense(int batch = 2, int queries = 20, int keys = 70,
 testing::AssertionResult attends(const Case& spec, Device device) {
   const Scenario scenario(spec);
   const Result result = scenario.blank_result();
-  attention(scenario.inputs(device), result.on(device), scenario.batch(device), spec.plan,
-            scenario.options(device));
+  paged_attention(scenario.inputs(device), scenario.batch(device), result.on(device), spec.plan,
+                  scenario.options(device));
   return matches_reference(scenario, scenario.collect(result));
 }
 
@@ -31,11 +31,11 @@ void attend_to_others(Device device) {
   for (int keys = 1; keys <= 5; ++keys) EXPECT_TRUE(attends(dense(1, 2, keys), device));
 }
 
-TEST_P(Dense, IsNotCausalUnlessAskedAndTakesPackedKeys) {
+TEST_P(Dense, NeedsNoBatchAndTakesPackedKeys) {
   in_new_thread([] {
     const Scenario scenario(dense());
     const Result result = scenario.blank_result();
-    attention(scenario.inputs(device()), result.on(device()));
+    paged_attention(scenario.inputs(device()), {}, result.on(device()), {.causal = false});
     EXPECT_TRUE(matches_reference(scenario, scenario.collect(result)));
     EXPECT_TRUE(attends({.requests = with_queries({9, 0, 4}, lengths({9, 5, 70})),
                          .dims = {16},

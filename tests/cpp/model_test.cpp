@@ -148,7 +148,7 @@ TEST_P(Counted, ABatchWithoutArraysIsPlannedOnceForEachOfTwoMasks) {
                                      .without_lengths = true,
                                      .sequences = true});
     const auto two_layers = [&] {
-      attention(engine.inputs, engine.outputs, {}, {.window = {7, 0}}, {}, engine.stream);
+      paged_attention(engine.inputs, {}, engine.outputs, {.window = {7, 0}}, {}, engine.stream);
       engine.attend();
     };
     two_layers();

@@ -124,6 +124,7 @@ TL_DEVICE Range take_from_queue(const typename Config::Params& params, Shared<Co
   Tally& tally = *params.job.work.tally;
   const Range queue{tally.items - tally.queued, tally.items};
   if (queue.empty()) return {};
+  ptx::sync_warp();
   ptx::sync_some(kLoadersBarrier, threads);
   if (ptx::thread_index() == 0) shared.ticket = ptx::atomic_add(tally.taken, 1);
   ptx::sync_warp();

@@ -67,7 +67,7 @@ class Fp8Loop {
       ScoreTile scores(sums_, tile.position, state_.visible);
       if (TL_SELDOM(!has_folded_)) scores.apply(job_, feed_.task().rows, folded_);
       scores.mask();
-      state_.weigh(sums_, {scoring.unit.log2 * folded_[0], scoring.unit.log2 * folded_[1]}, kLift);
+      weigh({scoring.unit.log2 * folded_[0], scoring.unit.log2 * folded_[1]});
       uint32_t p[kFp8Tokens / kFp8Step][4];
       round_weights(p);
 
@@ -113,6 +113,17 @@ class Fp8Loop {
     has_folded_ = ptx::ballot(is_left) == 0;
   }
 
+  /// Weights count from each tile's own maximum, or behind one high score a long range would round
+  /// to nothing. They stay within 2^kMaxFall of the row's, which bounds the growth of the state.
+  TL_DEVICE void weigh(const float (&units)[2]) {
+    constexpr float kMaxFall = 20;
+    state_.weigh(sums_, units, kLift, [&](int row, float before, float of_tile) {
+      highest_[row] = fmaxf(highest_[row], of_tile);
+      const float lowest = highest_[row] - kMaxFall * ptx::reciprocal(units[row]);
+      return of_tile == -kInfinity ? before : fmaxf(of_tile, lowest);
+    });
+  }
+
   template <class B>
   TL_DEVICE void multiply(const uint32_t (&a)[4][4], const B& b, int first_column) {
     ptx::pin(sums_);
@@ -140,6 +151,7 @@ class Fp8Loop {
   GatherFence fence_;
   bool has_folded_ = false;
   float folded_[2] = {1, 1};
+  float highest_[2] = {-kInfinity, -kInfinity};
   uint32_t q_[kFp8Dim / kFp8Step][4];
   float sums_[64];  // a tile's scores, then its weights, then its values
 };
