@@ -23,8 +23,10 @@ Argument Argument::of_tokens(const char* name, const View& view, int rank, const
 
 Argument Argument::alike(const char* name, const View& view, int rank, const char* layout) const {
   const Argument other(name, view, rank, layout, in_sequences_);
-  require(other.sequence_tokens() == sequence_tokens(), name, " has shape ", other.dims(), ", but ",
-          name_, " has ", dims(), ". Give them the same batch and seq.");
+  require(
+      other.sequence_tokens() == sequence_tokens() && (!in_sequences_ || other.size(0) == size(0)),
+      name, " has shape ", other.dims(), ", but ", name_, " has ", dims(),
+      ". Give them the same batch and seq.");
   return other;
 }
 
