@@ -85,7 +85,7 @@ def attend_to_cache(
     if (
         (k.shape[:-2] == q.shape[:-2] and new.cu_seqlens is cu_seqlens_q)
         and (not rotary or queries_advance or (q.ndim == 4 and q.shape[1] == 1))
-        and _stores_as_given(k, v, options)
+        and _is_read_in_place(k, v)
     ):
         # trunkline's own positions count from the end of the padding.
         if rotary and (cache.leftpad is not None or new.rotary_seqlens is not None):
@@ -114,14 +114,9 @@ def _positions(bases: Tensor, request: Tensor, index: Tensor) -> Tensor:
     return (bases[request] + index).masked_fill(index < 0, 0)
 
 
-def _stores_as_given(k: Tensor, v: Tensor, options: Options) -> bool:
-    """Whether an append within attention would.
-
-    It divides by the scales, but these tokens are quantised already. And it cannot reach a cache
-    of which attention reads a padded copy.
-    """
-    is_scaled = any(scale is not None for scale in options.scales(k, k, v)[1:])
-    return not is_scaled and k.shape[-1] % DIM_MULTIPLE == v.shape[-1] % DIM_MULTIPLE == 0
+def _is_read_in_place(k: Tensor, v: Tensor) -> bool:
+    """An append within attention cannot reach a cache of which attention reads a padded copy."""
+    return k.shape[-1] % DIM_MULTIPLE == v.shape[-1] % DIM_MULTIPLE == 0
 
 
 # These check what indexing, copying and arithmetic would hide from trunkline's own checks.
