@@ -68,8 +68,8 @@ clean:
 
 # The tests' package is the native build's objects once more, so they come from a cache.
 
-CCACHE := CCACHE_DIR=$(CURDIR)/build/ccache CMAKE_CXX_COMPILER_LAUNCHER=ccache \
-          CMAKE_CUDA_COMPILER_LAUNCHER=ccache
+CCACHE := CCACHE_DIR=$(CURDIR)/build/ccache CXX=$${CXX:-c++}
+LAUNCHERS := CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CUDA_COMPILER_LAUNCHER=ccache
 
 # The Python package, installed as a user would install it.
 
@@ -85,7 +85,8 @@ $(BIN)/pip:
 
 .venv/installed-test: $(PACKAGE_SOURCES) | $(BIN)/pip
 	@$(NEED) ccache
-	$(CCACHE) SKBUILD_CMAKE_DEFINE=TRUNKLINE_WERROR=ON $(PIP_INSTALL) '.[test]' nanobind
+	$(CCACHE) $(PIP_INSTALL) '.[test]' nanobind \
+	  $(addprefix --config-settings=cmake.define.,$(LAUNCHERS) TRUNKLINE_WERROR=ON)
 	@touch $@ .venv/installed
 
 # The C++ builds: build-NAME configures and builds build/NAME.
@@ -103,7 +104,8 @@ aarch64_OPTIONS := $(native_OPTIONS) -DTRUNKLINE_CUDA=OFF -DTRUNKLINE_ARM_FP16=O
 
 configure-%:
 	@$(NEED) g++ cmake ninja-build ccache $($*_PACKAGES)
-	$(CCACHE) cmake -B build/$* -G Ninja -DTRUNKLINE_TESTS=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON $($*_OPTIONS)
+	$(CCACHE) cmake -B build/$* -G Ninja -DTRUNKLINE_TESTS=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+	  $(addprefix -D,$(LAUNCHERS)) $($*_OPTIONS)
 
 build-%: configure-%
 	$(CCACHE) cmake --build build/$* -j $(JOBS)
