@@ -116,8 +116,11 @@ class Cpu(BenchDevice):
         return lambda: clock(calls)
 
     def try_limits(self, dtype: str) -> Limits:
-        flops = _core.measure_flops_per_second("bfloat16" if dtype == _arrays.FLOAT8 else dtype)
-        return Limits(_core.measure_read_bytes_per_second(self._uncached), flops)
+        bandwidth = _core.measure_read_bytes_per_second(self._uncached)
+        # A trial of the peak is so short that NumPy's threads, still spinning from the check of a
+        # large output, can spoil several in a row.
+        dtype = "bfloat16" if dtype == _arrays.FLOAT8 else dtype
+        return Limits(bandwidth, max(_core.measure_flops_per_second(dtype) for _ in range(32)))
 
     def repeat(self, array: HostArray, times: int) -> Any:
         return np.broadcast_to(array, (times, *array.shape))
