@@ -10,6 +10,8 @@ add_library(test_support OBJECT
 target_link_libraries(test_support PUBLIC test_objects)
 # Fused multiply-adds would make the plain computation, and so the tolerance, differ by machine.
 target_compile_options(test_support PRIVATE -O2 -ffp-contract=off)
+# The sanitizers are for the library, and would spend most of their time in the reference.
+target_compile_options(test_support PRIVATE -fno-sanitize=address,undefined)
 
 # The time goes into the library and the reference, so these need no optimisation.
 add_library(test_suites OBJECT
@@ -79,10 +81,11 @@ if(CMAKE_CROSSCOMPILING)
   return()
 endif()
 
-add_sharded_test(native SHARDS 4 LABEL native COMMAND native_tests)
+# The longest come first. With seven shards, each meets all six modelled GPUs.
 if(TARGET model_tests)
-  add_sharded_test(model SHARDS 4 LABEL model COMMAND model_tests)
+  add_sharded_test(model SHARDS 7 LABEL model COMMAND model_tests)
 endif()
+add_sharded_test(native SHARDS 4 LABEL native COMMAND native_tests)
 
 find_program(QEMU_X86_64 qemu-x86_64)
 if(QEMU_X86_64 AND TARGET trunkline_cpu_avx2)
