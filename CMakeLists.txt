@@ -36,6 +36,9 @@ add_library(trunkline_host OBJECT
   src/api/plan.cpp
   src/api/scoring.cpp
   src/api/sizing.cpp
+  src/cache/page_pool.cpp
+  src/cache/page_store.cpp
+  src/cache/paged_cache.cpp
   src/cache/sequence_cache.cpp
   src/cpu/backend.cpp
   src/cpu/dispatch.cpp

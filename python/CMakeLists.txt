@@ -3,7 +3,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
   bindings/array.cpp bindings/groups.cpp bindings/module.cpp bindings/options.cpp
-  bindings/records.cpp bindings/sequence_cache.cpp)
+  bindings/paged_cache.cpp bindings/records.cpp bindings/sequence_cache.cpp)
 target_link_libraries(_core PRIVATE trunkline::trunkline)
 target_compile_definitions(_core PRIVATE TL_VERSION="${PROJECT_VERSION}")
 # Keeps our copy of the CUDA runtime apart from PyTorch's.

@@ -54,6 +54,12 @@ std::optional<Rotary> read_rotary(const nb::tuple& values, Loans& loans) {
                 .positions = loans.borrow_optional("positions", values[3])};
 }
 
+AppendOptions read_append_options(const nb::tuple& scales, const nb::tuple& rotary, Loans& loans) {
+  return {.k_scale = read_scale("k_scale", scales[0], loans),
+          .v_scale = read_scale("v_scale", scales[1], loans),
+          .rotary = read_rotary(rotary, loans)};
+}
+
 Inputs read_inputs(const nb::tuple& arrays, Loans& loans) {
   const nb::handle appended = arrays[5];
   const Access caches = appended.is_none() ? Access::read : Access::write;

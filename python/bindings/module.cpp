@@ -9,6 +9,7 @@
 #include "array.h"
 #include "groups.h"
 #include "options.h"
+#include "paged_cache.h"
 #include "records.h"
 #include "sequence_cache.h"
 #include "trunkline/trunkline.h"
@@ -106,9 +107,7 @@ void bind_operations(nb::module_& module) {
     const MutableView k_cache = loans.borrow("k_cache", arrays[2], Access::write);
     const MutableView v_cache = loans.borrow("v_cache", arrays[3], Access::write);
     const View slots = loans.borrow("slots", arrays[4]);
-    const AppendOptions options{.k_scale = read_scale("k_scale", scales[0], loans),
-                                .v_scale = read_scale("v_scale", scales[1], loans),
-                                .rotary = read_rotary(rotary, loans)};
+    const AppendOptions options = read_append_options(scales, rotary, loans);
     const WithoutGil released;
     append(k, v, k_cache, v_cache, slots, options, as_stream(stream));
   });
@@ -170,6 +169,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param): the 
   python::bind_plan(module);
   python::bind_attention(module);
   python::bind_operations(module);
+  python::bind_paged_cache(module);
   python::bind_sequence_cache(module);
   python::bind_machine(module);
 }

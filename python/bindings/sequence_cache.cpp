@@ -3,56 +3,17 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 
-#include <algorithm>
 #include <functional>
-#include <mutex>
 
-#include "groups.h"
-#include "options.h"
+#include "cache_support.h"
 #include "trunkline/sequence_cache.h"
-#include "without_gil.h"
 
 namespace trunkline::python {
 namespace {
 
 using namespace nb::literals;
 
-/// Calls run without the GIL, so a lock of its own makes them take turns.
-class GuardedCache {
- public:
-  explicit GuardedCache(SequenceCache cache) : cache_(std::move(cache)) {}
-
-  template <class Call>
-  auto use(Call call) {
-    const WithoutGil released;
-    const std::scoped_lock lock(mutex_);
-    return call(cache_);
-  }
-
- private:
-  std::mutex mutex_;
-  SequenceCache cache_;
-};
-
-/// Integers of the elements' size, which every version of every library can take and view as it
-/// likes. The array holds the memory, so it stays valid when the cache moves on.
-auto export_bits(GuardedCache& self, bool of_values) {
-  using Memory = std::shared_ptr<void>;
-  auto [view, memory] = self.use([=](const SequenceCache& cache) {
-    return std::pair(of_values ? cache.values() : cache.keys(),
-                     std::make_unique<Memory>(cache.memory()));
-  });
-  const nb::capsule owner(memory.get(),
-                          [](void* held) noexcept { delete static_cast<Memory*>(held); });
-  static_cast<void>(memory.release());
-  std::array<size_t, View::kMaxRank> shape{};
-  std::ranges::copy(view.shape, shape.begin());
-  const nb::dlpack::dtype integer{static_cast<std::uint8_t>(nb::dlpack::dtype_code::Int),
-                                  static_cast<std::uint8_t>(8 * size_of(view.dtype)), 1};
-  const int type = view.device.is_cpu() ? nb::device::cpu::value : nb::device::cuda::value;
-  return nb::ndarray<nb::array_api>(view.data, view.rank, shape.data(), owner, view.strides.data(),
-                                    integer, type, view.device.index);
-}
+using GuardedCache = Guarded<SequenceCache>;
 
 void construct(GuardedCache* self, nb::handle kv_heads, nb::handle head_dim, std::string_view dtype,
                std::optional<int> gpu, nb::handle capacity) {
@@ -70,9 +31,7 @@ void append_to(GuardedCache& self, const nb::tuple& arrays, const nb::tuple& sca
   Loans loans;
   const View k = loans.borrow("k", arrays[0]);
   const View v = loans.borrow("v", arrays[1]);
-  const AppendOptions options{.k_scale = read_scale("k_scale", scales[0], loans),
-                              .v_scale = read_scale("v_scale", scales[1], loans),
-                              .rotary = read_rotary(rotary, loans)};
+  const AppendOptions options = read_append_options(scales, rotary, loans);
   self.use([&](SequenceCache& cache) { cache.append(k, v, options, as_stream(stream)); });
 }
 
@@ -113,7 +72,11 @@ void bind_sequence_cache(nb::module_& module) {
       .def("attend", &attend)
       .def("reserve", &reserve, "capacity"_a.none(), "stream"_a)
       .def("truncate", &truncate_to, "length"_a.none())
-      .def("export_bits", &export_bits);
+      .def("export_bits", [](GuardedCache& self, bool of_values) {
+        return export_bits(self, [=](const SequenceCache& cache) {
+          return of_values ? cache.values() : cache.keys();
+        });
+      });
 }
 
 }  // namespace trunkline::python

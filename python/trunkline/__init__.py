@@ -2,6 +2,7 @@
 
 from trunkline._attention import attention, paged_attention
 from trunkline._core import (
+    CacheFullError,
     GpuInfo,
     Info,
     PlanStats,
@@ -12,12 +13,15 @@ from trunkline._core import (
     set_num_threads,
 )
 from trunkline._operations import append, merge, rotate
+from trunkline._paged_cache import PagedCache
 from trunkline._plan import Plan, plan, workspace_bytes
 from trunkline._sequence_cache import SequenceCache
 
 __all__ = [
+    "CacheFullError",
     "GpuInfo",
     "Info",
+    "PagedCache",
     "Plan",
     "PlanStats",
     "SequenceCache",

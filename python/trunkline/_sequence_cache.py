@@ -1,36 +1,15 @@
 """One sequence's K and V for one layer, in memory that grows."""
 
-import re
-import sys
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from trunkline import _arguments, _core, _eager
 from trunkline._arguments import Group, Scale, export_scale, gather_new
-from trunkline._arrays import FLOAT8, KINDS, Array, export
+from trunkline._arrays import KINDS, Array, export
+from trunkline._cache_format import device_name, names_torch, read_dtype, read_gpu, view_bits
 from trunkline._tracing import is_tensor, untraced
 from trunkline._wording import SEQUENCE_NAMES
-
-_DTYPES = ("float16", "bfloat16", "float32", FLOAT8)
-
-
-def _read_dtype(dtype: Any) -> str:
-    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-    if name not in _DTYPES:
-        raise TypeError(f"dtype is {dtype!r}. Give one of {', '.join(_DTYPES)}.")
-    return name
-
-
-def _read_gpu(device: object) -> int | None:
-    match = re.fullmatch(r"cpu(?::0)?|cuda(?::(\d{1,4}))?", str(device))
-    if match is None:
-        raise ValueError(f"device is {device!r}. Give 'cpu', 'cuda' or a GPU such as 'cuda:1'.")
-    if match[0] != "cuda":
-        return None if match[1] is None else int(match[1])
-    torch = sys.modules.get("torch")
-    return torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0
 
 
 class SequenceCache:
@@ -55,12 +34,12 @@ class SequenceCache:
         device: object = "cpu",
         capacity: int = 0,
     ) -> None:
-        self._dtype, self._gpu = _read_dtype(dtype), _read_gpu(device)
+        self._dtype, self._gpu = read_dtype(dtype), read_gpu(device)
         self._cache = _core.SequenceCache(kv_heads, head_dim, self._dtype, self._gpu, capacity)
         self._shape = kv_heads, head_dim
         # Takes the caches' place in a layer, where it gives the width of the output.
         self._stand_in = np.empty((0, head_dim), np.float32)
-        self._gives_tensors = any(type(each).__module__ == "torch" for each in (dtype, device))
+        self._gives_tensors = names_torch(dtype, device)
         self._current_stream: Callable[[], int] = lambda: 0
 
     @property
@@ -167,7 +146,7 @@ class SequenceCache:
         """A cache with the same tokens in memory of its own, as for several answers to a prompt."""
         keys, values = self.keys, self.values
         twin = SequenceCache(
-            *self._shape, dtype=self._dtype, device=self._device(), capacity=self.capacity
+            *self._shape, dtype=self._dtype, device=device_name(self._gpu), capacity=self.capacity
         )
         twin.append(keys, values)
         return twin
@@ -175,11 +154,9 @@ class SequenceCache:
     def __repr__(self) -> str:
         return (
             f"<SequenceCache of {self.length} tokens (room for {self.capacity}), "
-            f"{self._shape[0]} heads of {self._shape[1]}, {self._dtype} on {self._device()}>"
+            f"{self._shape[0]} heads of {self._shape[1]}, "
+            f"{self._dtype} on {device_name(self._gpu)}>"
         )
-
-    def _device(self) -> str:
-        return "cpu" if self._gpu is None else f"cuda:{self._gpu}"
 
     def _append(self, k: Array, v: Array, k_scale: Scale, v_scale: Scale, rotary: Group) -> None:
         arrays = export("k", k), export("v", v)
@@ -209,9 +186,4 @@ class SequenceCache:
 
     def _view(self, of_values: bool) -> Array:
         bits = self._cache.export_bits(of_values)
-        if self._gpu is None and not self._gives_tensors:
-            return np.asarray(bits).view(self._dtype)
-        torch = sys.modules.get("torch")
-        if torch is None:
-            raise RuntimeError("A view of a cache on a GPU is a tensor. Import torch first.")
-        return torch.from_dlpack(bits).view(getattr(torch, self._dtype))
+        return view_bits(bits, self._dtype, self._gpu is not None or self._gives_tensors)

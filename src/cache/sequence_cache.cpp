@@ -5,8 +5,7 @@
 #include <vector>
 
 #include "api/argument.h"
-#include "core/require.h"
-#include "cuda/backend.h"
+#include "cache/format.h"
 
 namespace trunkline {
 namespace {
@@ -22,23 +21,6 @@ int64_t grown_capacity(int64_t present, int64_t needed) {
   return std::min((blocks | 1) * kBlockTokens, kMaxCapacity);
 }
 
-/// Refuses now what attention would refuse once the cache is full.
-void check_format(const SequenceCache::Format& format) {
-  const auto& [kv_heads, head_dim, dtype, device] = format;
-  const bool is_fp8 = dtype == DType::float8_e4m3;
-  require<TypeError>(dtype == DType::float16 || dtype == DType::bfloat16 || is_fp8 ||
-                         (dtype == DType::float32 && device.is_cpu()),
-                     "dtype is ", dtype, ". Give float16, bfloat16, float8_e4m3 or, on the CPU, ",
-                     "float32.");
-  require(kv_heads > 0 && kv_heads <= kMaxHeads, "kv_heads is ", kv_heads, ". Give 1 to ",
-          kMaxHeads, ".");
-  const int multiple = is_fp8 && !device.is_cpu() ? 2 * kDimMultiple : kDimMultiple;
-  const int most = device.is_cpu() ? kMaxVDim : kMaxSeparateDim;
-  require(head_dim > 0 && head_dim <= most && head_dim % multiple == 0, "head_dim is ", head_dim,
-          ", but for ", dtype, " on ", device, " it must be a multiple of ", multiple, " up to ",
-          most, ".", head_dim > 0 && head_dim < most ? " Pad K, V and q with zeros." : "");
-}
-
 int64_t bytes_per_token(const SequenceCache::Format& format) {
   return format.kv_heads * 2 * format.head_dim * size_of(format.dtype);
 }
@@ -52,7 +34,9 @@ api::Argument check_tokens(const char* name, const View& view, const char* layou
 
 SequenceCache::SequenceCache(const Format& format, int64_t capacity, Stream stream)
     : format_(format) {
-  check_format(format);
+  cache::check_elements(format.kv_heads, format.dtype, format.device);
+  cache::check_dim("head_dim", format.head_dim, format.device.is_cpu() ? kMaxVDim : kMaxSeparateDim,
+                   format.dtype, format.device);
   reserve(capacity, stream);
 }
 
@@ -104,16 +88,13 @@ void SequenceCache::reserve(int64_t capacity, Stream stream) {
 }
 
 void SequenceCache::truncate(int64_t length) {
-  require(length >= 0 && length <= length_, "length is ", length, ", but the cache holds ", length_,
-          " tokens. Give 0 to ", length_, ".");
+  cache::check_kept_length(length, length_);
   length_ = length;
 }
 
 SequenceCache::Storage SequenceCache::storage_for(int64_t tokens, Stream stream) const {
   const Device device = format_.device;
-  require(device.is_cpu() || !cuda::is_capturing(device.index, stream),
-          "the stream is capturing a CUDA graph, whose replays would not advance the cache. Call "
-          "it outside the capture, or capture a plan over paged caches.");
+  cache::refuse_capture(device, stream);
   if (storage_.memory && tokens <= storage_.capacity) return storage_;
 
   const int64_t capacity = grown_capacity(storage_.capacity, tokens);

@@ -30,5 +30,9 @@ std::unique_ptr<plan::Runner> make_runner(int device, const Shape&, int, Lifetim
 }
 void merge(int device, const MergeProblem&, Stream) { refuse(device); }
 void append(int device, const AppendProblem&, Stream) { refuse(device); }
+void move_pages(int device, const PageMemory&, const PageMemory&, std::span<const PageMove>,
+                Stream) {
+  refuse(device);
+}
 
 }  // namespace trunkline::cuda

@@ -155,4 +155,11 @@ void append(int device, const AppendProblem& problem, Stream stream) {
   launch_append(problem, static_cast<cudaStream_t>(stream));
 }
 
+void move_pages(int device, const PageMemory& to, const PageMemory& from,
+                std::span<const PageMove> moves, Stream stream) {
+  require_supported(device);
+  const OnDevice current(device);
+  launch_page_moves(to, from, moves, static_cast<cudaStream_t>(stream));
+}
+
 }  // namespace trunkline::cuda

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <vector>
 
+#include "core/page_copy.h"
 #include "cuda/lifetime.h"
 #include "plan/runner.h"
 #include "trunkline/runtime.h"
@@ -29,5 +31,7 @@ std::unique_ptr<plan::Runner> make_runner(int device, const Shape& shape, int sm
                                           Lifetime lifetime);
 void merge(int device, const MergeProblem& problem, Stream stream);
 void append(int device, const AppendProblem& problem, Stream stream);
+void move_pages(int device, const PageMemory& to, const PageMemory& from,
+                std::span<const PageMove> moves, Stream stream);
 
 }  // namespace trunkline::cuda

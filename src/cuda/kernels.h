@@ -1,7 +1,10 @@
 // The launches. Each expects its device to be current.
 #pragma once
 
+#include <span>
+
 #include "core/append.h"
+#include "core/page_copy.h"
 #include "cuda/plan_memory.h"
 #include "cuda/runtime.h"
 
@@ -32,5 +35,7 @@ void launch_planner(const plan::BatchArrays& batch, const plan::Settings& settin
 void launch_merge(const Job& job, const Hardware& hardware, cudaStream_t stream);
 void launch_merge(const MergeProblem& problem, cudaStream_t stream);
 void launch_append(const AppendProblem& problem, cudaStream_t stream);
+void launch_page_moves(const PageMemory& to, const PageMemory& from,
+                       std::span<const PageMove> moves, cudaStream_t stream);
 
 }  // namespace trunkline::cuda

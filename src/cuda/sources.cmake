@@ -4,6 +4,7 @@ set(TRUNKLINE_CUDA_SOURCES
   src/cuda/backend.cpp
   src/cuda/dispatch.cpp
   src/cuda/merge.cu
+  src/cuda/page_copy.cu
   src/cuda/plan_memory.cpp
   src/cuda/planner.cu
   src/cuda/runtime.cpp

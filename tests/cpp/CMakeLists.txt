@@ -17,8 +17,8 @@ target_compile_options(test_support PRIVATE -fno-sanitize=address,undefined)
 add_library(test_suites OBJECT
   append_test.cpp attention_test.cpp bad_values_test.cpp capacity_test.cpp cases.cpp dense_test.cpp
   errors_test.cpp feature_cases.cpp feature_errors_test.cpp fixture.cpp fp8_test.cpp graph_test.cpp
-  invariance_test.cpp latent_cases.cpp merge_test.cpp offsets_test.cpp plan_test.cpp
-  planner_test.cpp random_case.cpp rotate_test.cpp sequence_cache_test.cpp stream_test.cpp)
+  invariance_test.cpp latent_cases.cpp merge_test.cpp offsets_test.cpp paged_cache_test.cpp
+  plan_test.cpp planner_test.cpp random_case.cpp rotate_test.cpp sequence_cache_test.cpp stream_test.cpp)
 target_link_libraries(test_suites PUBLIC test_objects GTest::gtest_main)
 target_compile_options(test_suites PUBLIC -O0)
 
