@@ -1,0 +1,1 @@
+"""trunkline inside other libraries. Each subpackage imports the library that it serves."""
