@@ -12,6 +12,7 @@
 #include <stdexcept>
 #include <string>
 #include <variant>
+#include <vector>
 
 #include "trunkline/runtime.h"
 #include "trunkline/view.h"
@@ -176,6 +177,34 @@ struct PlanStats {
   std::string kernel;                ///< an instruction set of `Info::isas`, "sm90" or "sm80"
 };
 
+/// What a plan reads, and for whom: all that a kernel of the caller's own needs to run it.
+///
+/// A query's result is the merge of its attention over each range that has a row of it. A slot is
+/// page * page_size + offset.
+struct PlanRanges {
+  /// A query token. With `sink_tokens`, each has a second row, which sees only those.
+  struct Row {
+    std::int64_t token;          ///< in q
+    std::int64_t slot;           ///< of the token's own K and V; -1 if this row does not see them
+    std::int64_t visible_begin;  ///< the positions that it sees
+    std::int64_t visible_end;
+  };
+
+  /// Positions that are read once for adjacent rows, any of which may see only some or none.
+  struct Range {
+    std::int64_t rows_begin;
+    std::int64_t rows_end;
+    std::int64_t begin;
+    std::int64_t end;
+    std::int64_t first_slot;  ///< position p lies in `slots[first_slot + p - begin]`
+    std::int64_t round;       ///< ranges of one round have no query token in common
+  };
+
+  std::vector<Row> rows;
+  std::vector<Range> ranges;
+  std::vector<std::int64_t> slots;
+};
+
 /// The schedule of one step: made once, run for every layer.
 ///
 /// A plan copies what it needs from the batch, so the caller may overwrite the table at once. It
@@ -209,6 +238,9 @@ class Plan {
 
   /// The stats and the forest of shared ranges, for people.
   std::string describe(Stream stream = nullptr) const;
+
+  /// Only for a plan on the CPU. To plan for another device, pass views with its arrays' shapes.
+  PlanRanges ranges() const;
 
   class Impl;
 

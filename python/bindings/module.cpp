@@ -5,6 +5,7 @@
 
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "array.h"
 #include "groups.h"
@@ -29,6 +30,12 @@ template <auto kQuestion>
 auto ask(const PlanAndWorkspace& self, std::uintptr_t stream) {
   const WithoutGil released;
   return (self.plan.*kQuestion)(as_stream(stream));
+}
+
+/// For NumPy to read as a table of int64.
+template <class Record>
+nb::bytes as_bytes(const std::vector<Record>& records) {
+  return nb::bytes(records.data(), records.size() * sizeof(Record));
 }
 
 void bind_plan(nb::module_& module) {
@@ -63,7 +70,14 @@ void bind_plan(nb::module_& module) {
            })
       .def("check", &ask<&Plan::check>)
       .def("stats", &ask<&Plan::stats>)
-      .def("describe", &ask<&Plan::describe>);
+      .def("describe", &ask<&Plan::describe>)
+      .def("ranges", [](const PlanAndWorkspace& self) {
+        const PlanRanges list = [&] {
+          const WithoutGil released;
+          return self.plan.ranges();
+        }();
+        return nb::make_tuple(as_bytes(list.rows), as_bytes(list.ranges), as_bytes(list.slots));
+      });
 }
 
 void bind_attention(nb::module_& module) {

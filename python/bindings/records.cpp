@@ -51,7 +51,14 @@ void bind_records(nb::module_& module) {
       .field("work_items", &PlanStats::work_items, "Pieces that the work is cut into.")
       .field("workers", &PlanStats::workers, "Threads or SMs in use.")
       .field("workspace_bytes", &PlanStats::workspace_bytes, "Memory for partial states.")
-      .field("kernel", &PlanStats::kernel, "An instruction set, 'sm90' or 'sm80'.");
+      .field("kernel", &PlanStats::kernel, "An instruction set, 'sm90', 'sm80' or 'torch'.");
+  module.def("stats_for_torch", [](PlanStats stats, std::int64_t work_items) {
+    stats.work_items = work_items;
+    stats.workers = 1;
+    stats.workspace_bytes = 0;
+    stats.kernel = "torch";
+    return stats;
+  });
 
   Record<GpuInfo>(module, "GpuInfo", "A CUDA device.")
       .field("name", &GpuInfo::name, "As the driver gives it.")

@@ -96,6 +96,12 @@ class Plan::Impl {
     return plan::describe(fetched.planned, count(fetched.planned));
   }
 
+  PlanRanges ranges() const {
+    const std::scoped_lock lock(mutex_);
+    require(is_on_cpu(), "the plan is on a GPU, which keeps its ranges. Make it for CPU arrays.");
+    return plan::list_ranges(runner_->fetch(nullptr).planned, shape().page_size);
+  }
+
   bool is_on_cpu() const { return purpose_.device.is_cpu(); }
 
   bool serves_on_cpu(const Shape& other) const {
@@ -268,6 +274,7 @@ void Plan::run(const Inputs& inputs, const Outputs& outputs, const RunOptions& o
 void Plan::check(Stream stream) const { impl_->check(stream); }
 PlanStats Plan::stats(Stream stream) const { return impl_->stats(stream); }
 std::string Plan::describe(Stream stream) const { return impl_->describe(stream); }
+PlanRanges Plan::ranges() const { return impl_->ranges(); }
 
 size_t workspace_bytes(const Inputs& inputs, const Batch& batch, const PlanOptions& options) {
   const api::Purpose purpose = api::check_plan(inputs, batch, options);

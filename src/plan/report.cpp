@@ -130,4 +130,31 @@ std::string describe(const Planned& planned, const PlanStats& stats) {
   return text.str() + ForestDrawing(planned.forest).draw();
 }
 
+PlanRanges list_ranges(const Planned& planned, int32_t page_size) {
+  const Forest& forest = planned.forest;
+  PlanRanges list;
+  for (int32_t i = 0; i < planned.work.tally->rows; ++i) {
+    const Row& row = planned.work.rows[i];
+    list.rows.push_back({row.token, row.slot, row.visible.begin, row.visible.end});
+  }
+  for (int32_t i = 0; i < forest.node_count(); ++i) {
+    const Node& node = forest.nodes[i];
+    if (!node.chosen) continue;
+    const Request& request = planned.requests.at_rank(node.ranks.begin);
+    const Range rows = forest.rows(node);
+    for (const int side : {0, 1}) {
+      const Range tokens = forest.own_tokens(node, side);
+      if (tokens.empty()) continue;
+      const int64_t round = (node.level * 2 + side) * 2 + (request.part == Part::sinks ? 1 : 0);
+      list.ranges.push_back(
+          {rows.begin, rows.end, tokens.begin, tokens.end, std::ssize(list.slots), round});
+      for (int32_t at = tokens.begin + request.shift; at < tokens.end + request.shift; ++at) {
+        const int64_t page = planned.work.pages[request.table + at / page_size];
+        list.slots.push_back(page * page_size + at % page_size);
+      }
+    }
+  }
+  return list;
+}
+
 }  // namespace trunkline::plan

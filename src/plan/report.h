@@ -13,4 +13,7 @@ PlanStats count(const Planned& planned, const Settings& settings);
 
 std::string describe(const Planned& planned, const PlanStats& stats);
 
+/// Needs the whole of `planned`, as only the host's planner leaves it.
+PlanRanges list_ranges(const Planned& planned, int32_t page_size);
+
 }  // namespace trunkline::plan
