@@ -12,6 +12,7 @@ from trunkline._core import (
     set_isa,
     set_num_threads,
 )
+from trunkline._devices import force_fallback
 from trunkline._operations import append, merge, rotate
 from trunkline._paged_cache import PagedCache
 from trunkline._plan import Plan, plan, workspace_bytes
@@ -28,6 +29,7 @@ __all__ = [
     "__version__",
     "append",
     "attention",
+    "force_fallback",
     "info",
     "merge",
     "paged_attention",

@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Callable
-from typing import TypeAlias, cast
+from typing import Any, TypeAlias, cast
 
 from trunkline import _arguments, _core, _eager
 from trunkline._arguments import Group, Scale, gather_new
 from trunkline._arrays import KINDS, Array
+from trunkline._devices import needs_fallback
 from trunkline._handles import make_handle
-from trunkline._tracing import is_tensor, is_traced, traced, untraced
+from trunkline._tracing import fallback, is_tensor, is_traced, traced, untraced
 
 _Capacity: TypeAlias = tuple[int, int] | tuple[int, int, int]
 
@@ -16,8 +17,9 @@ _Capacity: TypeAlias = tuple[int, int] | tuple[int, int, int]
 class Plan:
     """The schedule of one step, made by `plan`. Printing it shows the sharing that it found."""
 
-    def __init__(self, core: _core.Plan, stream: Callable[[], int], handle: Array | None) -> None:
+    def __init__(self, core: Any, stream: Callable[[], int], handle: Array | None) -> None:
         self._core = core
+        self._is_fallback = not isinstance(core, _core.Plan)
         self._stream = stream
         self._handle = handle
 
@@ -53,7 +55,7 @@ class Plan:
         is_recorded = self._handle is not None and is_traced() and is_tensor(q)
         if (
             out is not None
-            and not (is_recorded or return_lse)
+            and not (is_recorded or return_lse or self._is_fallback)
             and lse is q_rope is k_rope_cache is None
             and k is v is k_rope is rotary_cos is rotary_sin is positions is None
             and alibi_slopes is sink_logits is tree_mask is q_scale is k_scale is v_scale is None
@@ -73,6 +75,8 @@ class Plan:
             return out
         layer = q, k_cache, v_cache, q_rope, k_rope_cache
         new = gather_new(k, v, k_rope, (rotary_cos, rotary_sin, rotary_interleaved, positions))
+        if self._is_fallback:
+            return untraced(self._core.run, layer, new, scoring, (out, lse, return_lse))
         if is_recorded:
             return traced().run(self._handle, layer, new, scoring, (out, lse, return_lse))
         return _eager.run(self._core, self._stream(), layer, new, scoring, (out, lse, return_lse))
@@ -96,7 +100,9 @@ class Plan:
         """
         starts = cu_seqlens_q, page_indptr, cu_seqlens_k
         tables = block_table, seq_lens, *starts, seqused_q, left_pad, batch_index
-        if self._handle is not None and is_traced():
+        if self._is_fallback:
+            untraced(self._core.update, tables)
+        elif self._handle is not None and is_traced():
             traced().update(self._handle, tables)
         else:
             self._core.update(_arguments.batch(tables), self._stream())
@@ -169,6 +175,8 @@ def plan(
 
 def _make_plan(layer: Group, tables: Group, options: Group) -> Plan:
     q = layer[0]
+    if is_tensor(q) and needs_fallback(q):
+        return Plan(fallback().FallbackPlan(layer, tables, *options[:2]), lambda: 0, None)
     stream = KINDS[type(q)].stream_getter(q)
     inputs, batch = _arguments.inputs(layer), _arguments.batch(tables)
     core = _core.Plan(inputs, batch, _arguments.plan_options(*options), stream())
@@ -214,6 +222,8 @@ def workspace_bytes(
     choices = *mask, share, num_splits, pack_gqa, batch_invariant, sm_margin
 
     def ask() -> int:
+        if is_tensor(q) and needs_fallback(q):
+            return 0
         options = _arguments.plan_options(choices, capacity, None)
         return _core.workspace_bytes(_arguments.inputs(layer), _arguments.batch(tables), options)
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 from trunkline import _eager
 from trunkline._arrays import Array
+from trunkline._devices import needs_fallback
 
 _Result = TypeVar("_Result")
 
@@ -28,6 +29,13 @@ def traced() -> Any:
     return torch_ops
 
 
+def fallback() -> Any:
+    """The module that has the functions of `_eager`, for devices without our kernels."""
+    from trunkline import _fallback  # which imports PyTorch
+
+    return _fallback
+
+
 def untraced(function: Callable[..., _Result], *arguments: object) -> _Result:
     """For calls that no operator stands for. torch.compile breaks its graph around them."""
     # Not `is_traced`: Dynamo may run this frame as it is, and still trace those that it calls.
@@ -39,5 +47,9 @@ def untraced(function: Callable[..., _Result], *arguments: object) -> _Result:
 
 
 def calls_for(array: Array) -> Any:
-    """`_eager`, or `traced()` while PyTorch records a call on this array."""
-    return traced() if is_traced() and is_tensor(array) else _eager
+    """`_eager`, `fallback()`, or `traced()` while PyTorch records a call on this array."""
+    if not is_tensor(array):
+        return _eager
+    if needs_fallback(array):
+        return fallback()
+    return traced() if is_traced() else _eager

@@ -39,3 +39,4 @@ def _default_settings():
     tl.set_isa("")
     tl.set_gpu_kernel(None)
     tl.set_num_threads(0)
+    tl.force_fallback(False)

@@ -577,3 +577,9 @@ def test_gpu_contestants_are_right(bench, cuda):
     assert status == 0
     assert "Every timed output matches" in text
     assert "left out" not in text
+
+
+def test_the_fallback_is_timed_and_checked(bench):
+    status, _, record = bench([shape("tree", FORESTS["tree"])], "--fallback", "--no-peers")
+    assert status == 0
+    assert record["results"][0]["timings"]["trunkline"]["kernel"] == "torch"

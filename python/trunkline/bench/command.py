@@ -230,6 +230,12 @@ def _open_device(options: Namespace, has_torch: bool) -> BenchDevice:
     except ValueError as error:
         raise UsageError(str(error)) from None
 
+    if options.fallback:
+        if not has_torch:
+            raise UsageError(f"--fallback needs PyTorch: {INSTALL_EXTRAS}")
+        from trunkline.bench.fallback import FallbackCpu
+
+        return FallbackCpu()
     gpus = usable_gpus()
     wants_cpu = options.device == "cpu" or (not options.device and (options.threads or options.isa))
     if wants_cpu or not (options.device or (gpus and has_torch and _torch_sees_gpus())):

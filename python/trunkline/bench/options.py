@@ -35,6 +35,7 @@ def add_options(parser: ArgumentParser) -> None:
     add("--threads", type=_positive, metavar="N", help="CPU threads, for PyTorch too")
     add("--isa", help="a CPU instruction set that `trunkline info` lists")
     add("--gpu-kernel", choices=["sm80"], help="use this kernel on Hopper too")
+    add("--fallback", action="store_true", help="on the CPU, time the path of other accelerators")
     add("--batch-invariant", action="store_true", help="plan with batch_invariant=True")
     add("--page-size", type=_page, metavar="N", help="tokens per page (default: the workload's)")
     add("--rounds", type=_positive, default=7, metavar="N", help="turns each (default: 7)")
@@ -65,6 +66,8 @@ def settle(options: Namespace) -> None:
         raise UsageError("--planning has nothing to plot")
     if options.gpu_kernel and options.device == "cpu":
         raise UsageError("--gpu-kernel cannot be combined with --device cpu")
+    if options.fallback and (options.gpu_kernel or options.device not in (None, "cpu")):
+        raise UsageError("--fallback is timed only on the CPU")
     if options.gpu_kernel:
         options.device = options.device or "cuda"
     for name, default in TRACE_DEFAULTS.items():
