@@ -1,0 +1,153 @@
+"""The pages of all of a model's layers, and keeping them from one call to the next."""
+
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import trunkline as tl
+from trunkline._paged_cache import Step
+from trunkline.integrations.transformers._model import LayerShape, PackedModel
+
+PAGE_TOKENS = 16
+# Growing copies the pool, and on a GPU captures the step again, so it must be rare.
+LEAST_GROWTH_BYTES = 64 * 2**20
+LEAST_GROWTH_ROW_PAGES = 4
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+class Pool:
+    """One `PagedCache` for each shape of layer. They get the same calls, so their tables agree."""
+
+    def __init__(self, shapes: Sequence[LayerShape]) -> None:
+        self.shapes = shapes
+        self._caches = {
+            shape: tl.PagedCache(
+                1,
+                shape.kv_heads,
+                shape.qk_dim,
+                layers=layers,
+                page_size=PAGE_TOKENS,
+                v_dim=shape.v_dim,
+                dtype=shape.dtype,
+                device=shape.device,
+            )
+            for shape, layers in Counter(shapes).items()
+        }
+        self._first = self._caches[shapes[0]]
+        self._sequences: set[int] = set()
+        self.page_bytes = sum(cache.page_bytes for cache in self._caches.values())
+        self.peak_pages = self.prefilled_tokens = 0
+        self._take_views()
+
+    @property
+    def pages(self) -> int:
+        return self._first.pages
+
+    def _take_views(self) -> None:
+        taken: Counter[LayerShape] = Counter()
+        self.layers = []
+        for shape in self.shapes:
+            cache, index = self._caches[shape], taken[shape]
+            self.layers.append((cache.k_cache(index), cache.v_cache(index)))
+            taken[shape] += 1
+
+    def _each(self, method: str, *arguments: object) -> Any:
+        results = [getattr(cache, method)(*arguments) for cache in self._caches.values()]
+        return results[0]
+
+    def make_room(self, now: int, later: int, rows: int) -> None:
+        """For `now` more pages, and a part of the `later` ones that `rows` sequences may need."""
+        needed = self._first.used_pages + now
+        growth = max(
+            needed // 4, LEAST_GROWTH_BYTES // self.page_bytes, LEAST_GROWTH_ROW_PAGES * rows
+        )
+        if (total := needed + min(later, growth)) > self.pages:
+            self._each("reserve", total)
+            self._take_views()
+
+    def add(self, tokens: Any) -> int:
+        return self._own(self._each("add", tokens))
+
+    def fork(self, seq: int, length: int | None = None) -> int:
+        return self._own(self._each("fork", seq, length))
+
+    def _own(self, seq: int) -> int:
+        self._sequences.add(seq)
+        return seq
+
+    def length(self, seq: int) -> int:
+        return self._first.length(seq)
+
+    def extend(self, seqs: Sequence[int], count: int) -> Step:
+        step: Step = self._each("extend", seqs, count)
+        self.peak_pages = max(self.peak_pages, self._first.used_pages)
+        return step
+
+    def remember(self, seq: int, tokens: Any) -> None:
+        self._each("remember", seq, tokens)
+
+    def reorder(self, seqs: Sequence[int], sources: Sequence[int]) -> None:
+        self._each("reorder", seqs, sources)
+
+    def free(self, seq: int) -> None:
+        self._each("free", seq)
+        self._sequences.remove(seq)
+
+    def free_all(self) -> None:
+        for seq in list(self._sequences):
+            self.free(seq)
+
+
+class PromptCache:
+    """Keeps the K and V of prompts between calls of `generate`, which takes it as `cache=`.
+
+    A later prompt that begins as an earlier one did is not prefilled again, to the last whole
+    page. The cache grows only to what a single call needs, and then forgets the oldest prompts.
+    It belongs to one model: make a new one if the weights or the adapter change.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._pool: Pool | None = None
+        self._model: weakref.ref[Any] | None = None
+
+    @property
+    def prefilled_tokens(self) -> int:
+        """How many prompt tokens have gone through the model, over all calls."""
+        return self._pool.prefilled_tokens if self._pool else 0
+
+    @property
+    def token_bytes(self) -> int:
+        """Of one token's K and V, over all layers. It is 0 before the first call."""
+        return self._pool.page_bytes // PAGE_TOKENS if self._pool else 0
+
+    @property
+    def peak_bytes(self) -> int:
+        """Of the most pages that were in use at once."""
+        return self._pool.peak_pages * self._pool.page_bytes if self._pool else 0
+
+    @property
+    def reserved_bytes(self) -> int:
+        """Of all pages. On the CPU, those that were never used cost no memory."""
+        return self._pool.pages * self._pool.page_bytes if self._pool else 0
+
+    @contextmanager
+    def _lend(self, model: PackedModel) -> Iterator[Pool]:
+        with self._lock:
+            if self._pool is None or self._model is None:
+                self._pool, self._model = Pool(model.shapes), weakref.ref(model.model)
+            if self._model() is not model.model or self._pool.shapes != model.shapes:
+                raise ValueError(
+                    "cache holds the prompts of another model, dtype or device. "
+                    "Pass a new PromptCache()."
+                )
+            try:
+                yield self._pool
+            finally:
+                self._pool.free_all()
