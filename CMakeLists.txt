@@ -28,6 +28,7 @@ find_package(Threads REQUIRED)
 add_library(trunkline_host OBJECT
   src/api/appending.cpp
   src/api/argument.cpp
+  src/api/backward.cpp
   src/api/batch.cpp
   src/api/checks.cpp
   src/api/layer.cpp
@@ -41,6 +42,7 @@ add_library(trunkline_host OBJECT
   src/cache/paged_cache.cpp
   src/cache/sequence_cache.cpp
   src/cpu/backend.cpp
+  src/cpu/backward.cpp
   src/cpu/dispatch.cpp
   src/cpu/threads.cpp
   src/plan/fault.cpp

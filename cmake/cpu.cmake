@@ -1,6 +1,7 @@
 # One kernel source, compiled once per instruction set. src/cpu/dispatch.cpp picks one at run time.
 function(trunkline_add_isa isa)
-  add_library(trunkline_cpu_${isa} OBJECT src/cpu/kernel/kernels.cpp)
+  add_library(trunkline_cpu_${isa} OBJECT src/cpu/kernel/kernels.cpp
+                                          src/cpu/kernel/backward_kernels.cpp)
   target_include_directories(trunkline_cpu_${isa} PRIVATE include src)
   target_compile_definitions(trunkline_cpu_${isa} PRIVATE TL_ISA=${isa})
   target_compile_options(trunkline_cpu_${isa} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})

@@ -141,6 +141,21 @@ struct PlanOptions {
 /// caches' device that broadcasts to [batch, kv_heads].
 using Scale = std::variant<double, View>;
 
+/// Drops weights at random after the softmax, and enlarges the rest to make up for them. The LSE
+/// stays as it was. Whether a weight is dropped depends only on the key, the request, the query
+/// head and the two positions, so it is the same on every back end and in the backward pass.
+struct Dropout {
+  struct Key {
+    std::uint64_t seed = 0;
+    std::uint64_t offset = 0;  ///< give each call another
+  };
+
+  double probability = 0;  ///< from 0 up to, not including, 1
+  /// Or int64 [2] on the caches' device: a seed and an offset, which each replay of a graph reads
+  /// anew.
+  std::variant<Key, View> key = Key{0, 0};
+};
+
 /// A score is `scale` q.k, then capped, then biased, then masked. Arrays lie on the caches' device.
 struct RunOptions {
   std::optional<double> scale{};  ///< absent: 1 / sqrt(qk_dim + rope_dim)
@@ -155,6 +170,7 @@ struct RunOptions {
   Scale q_scale = 1.0;
   Scale k_scale = 1.0;
   Scale v_scale = 1.0;
+  Dropout dropout{};  ///< not with FP8, a latent, or an array for `v_scale`
 };
 
 struct AppendOptions {

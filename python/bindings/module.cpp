@@ -13,6 +13,7 @@
 #include "paged_cache.h"
 #include "records.h"
 #include "sequence_cache.h"
+#include "trunkline/backward.h"
 #include "trunkline/trunkline.h"
 #include "without_gil.h"
 
@@ -103,6 +104,30 @@ void bind_attention(nb::module_& module) {
   });
 }
 
+void bind_backward(nb::module_& module) {
+  module.def("attention_backward", [](const nb::tuple& inputs, const nb::tuple& batch,
+                                      const nb::tuple& upstream, const nb::tuple& gradients,
+                                      const nb::tuple& plan_options, const nb::tuple& run_options,
+                                      nb::handle deterministic, std::uintptr_t stream) {
+    Loans loans;
+    const Inputs in = read_inputs(inputs, loans);
+    const Batch requests = read_batch(batch, loans);
+    const Upstream given{loans.borrow("out", upstream[0]), loans.borrow("lse", upstream[1]),
+                         loans.borrow("d_out", upstream[2]),
+                         loans.borrow_optional("d_lse", upstream[3])};
+    const Gradients wanted{loans.borrow("d_q", gradients[0], Access::write),
+                           loans.borrow("d_k", gradients[1], Access::write),
+                           loans.borrow("d_v", gradients[2], Access::write),
+                           loans.borrow_optional("d_sink_logits", gradients[3], Access::write)};
+    const BorrowedPlanOptions chosen(plan_options);
+    const RunOptions options = read_run_options(run_options, loans);
+    const BackwardOptions order{read_flag("deterministic", deterministic)};
+    const WithoutGil released;
+    attention_backward(in, requests, given, wanted, chosen.options, options, order,
+                       as_stream(stream));
+  });
+}
+
 void bind_operations(nb::module_& module) {
   module.def("merge", [](const nb::tuple& parts, const nb::tuple& outputs, std::uintptr_t stream) {
     Loans loans;
@@ -182,6 +207,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param): the 
   python::bind_records(module);
   python::bind_plan(module);
   python::bind_attention(module);
+  python::bind_backward(module);
   python::bind_operations(module);
   python::bind_paged_cache(module);
   python::bind_sequence_cache(module);

@@ -51,6 +51,18 @@ std::optional<Capacity> read_capacity(nb::handle value) {
   refuse<std::invalid_argument>("capacity", value, expected);
 }
 
+/// `values` are the probability and the key: a tuple (seed, offset), or an array.
+Dropout read_dropout(const nb::tuple& values, Loans& loans) {
+  const auto probability = read<double>("dropout", values[0], "a probability, or 0 for none");
+  const nb::handle key = values[1];
+  if (!nb::isinstance<nb::tuple>(key)) return {probability, View(loans.borrow("dropout_key", key))};
+  const char* expected =
+      "two integers (seed, offset) from 0 to 2^64 - 1, or an int64 array of them";
+  const auto numbers = read<std::vector<std::uint64_t>>("dropout_key", key, expected);
+  if (numbers.size() != 2) refuse<std::invalid_argument>("dropout_key", key, expected);
+  return {probability, Dropout::Key{numbers[0], numbers[1]}};
+}
+
 }  // namespace
 
 bool read_flag(const char* name, nb::handle value) {
@@ -82,7 +94,9 @@ RunOptions read_run_options(const nb::tuple& values, Loans& loans) {
       .tree_mask = loans.borrow_optional("tree_mask", values[4]),
       .q_scale = read_scale("q_scale", values[5], loans),
       .k_scale = read_scale("k_scale", values[6], loans),
-      .v_scale = read_scale("v_scale", values[7], loans)};
+      .v_scale = read_scale("v_scale", values[7], loans),
+      .dropout =
+          values.size() > 8 ? read_dropout(nb::borrow<nb::tuple>(values[8]), loans) : Dropout{}};
 }
 
 BorrowedPlanOptions::BorrowedPlanOptions(const nb::tuple& values)

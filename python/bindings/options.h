@@ -22,7 +22,7 @@ std::string read_name(const char* name, nb::handle value, const char* expected);
 /// None is 1.
 Scale read_scale(const char* name, nb::handle value, Loans& loans);
 
-/// `values` are in the order of the fields of `RunOptions`.
+/// `values` are in the order of the fields of `RunOptions`. The dropout may be left out.
 RunOptions read_run_options(const nb::tuple& values, Loans& loans);
 
 struct BorrowedPlanOptions {

@@ -104,6 +104,17 @@ def paged_attention(
     stream: int,
     /,
 ) -> None: ...
+def attention_backward(
+    inputs: _Group,
+    batch: _Group,
+    upstream: _Group,
+    gradients: _Group,
+    plan_options: _Group,
+    run_options: _Group,
+    deterministic: bool,
+    stream: int,
+    /,
+) -> None: ...
 def merge(parts: _Group, outputs: _Group, stream: int, /) -> None: ...
 def append(arrays: _Group, scales: _Group, rotary: _Group, stream: int, /) -> None: ...
 def rotate(arrays: _Group, rotary: _Group, stream: int, /) -> None: ...

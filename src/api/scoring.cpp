@@ -66,6 +66,35 @@ void check_tree(const View& view, const Argument& q, Scoring& scoring, Reads& re
   scoring.tree_width = static_cast<int32_t>(tree.size(1));
 }
 
+void check_dropout(const Dropout& dropout, const Layer& layer, Problem& problem, Reads& reads) {
+  const double p = dropout.probability;
+  require(p >= 0 && p < 1, "dropout is ", p, ". Give a probability of at least 0 and below 1.");
+  if (p == 0) return;
+  Factors& v_scale = problem.ending.v_scale;
+  require(layer.shape.kv_dtype != DType::float8_e4m3 && !layer.shape.latent && !v_scale.varies(),
+          "dropout is ", p,
+          ", but FP8, a latent and an array for v_scale are for inference. Leave "
+          "it at 0, or pass separate K and V of 16 or 32 bits.");
+  Dropper& dropper = problem.scoring.dropper;
+  dropper = {.is_on = true,
+             .threshold = static_cast<uint32_t>(std::lround(p * 0x10000)),
+             .gain = static_cast<float>(1 / (1 - p))};
+  v_scale.constant *= dropper.gain;
+  if (const auto* key = std::get_if<Dropout::Key>(&dropout.key)) {
+    dropper.seed = key->seed;
+    dropper.offset = key->offset;
+    return;
+  }
+  const Argument& key =
+      reads.add({"dropout_key", std::get<View>(dropout.key), 1, "[seed, offset]"});
+  require<TypeError>(key.dtype() == DType::int64, "dropout_key has dtype ", key.dtype(),
+                     ". Convert it to int64.");
+  const IndexArray stored =
+      key.require_device(layer.q.device(), "k_cache").require_shape({2}).indices();
+  dropper.stored = static_cast<const int64_t*>(stored.data);
+  dropper.stored_stride = stored.row_stride;
+}
+
 }  // namespace
 
 Factors check_scale(const char* name, const Scale& scale, const Broadcast& to, Reads& reads) {
@@ -93,8 +122,9 @@ void check_scoring(const RunOptions& options, const Layer& layer, std::optional<
     scoring.slopes.constant = 0;
   }
   if (options.tree_mask) check_tree(*options.tree_mask, layer.q, scoring, reads);
+  check_dropout(options.dropout, layer, problem, reads);
   scoring.is_plain = !(scoring.has_factor() || scoring.is_capped || scoring.slopes.varies() ||
-                       scoring.tree_width > 0);
+                       scoring.tree_width > 0 || scoring.dropper.is_on);
 
   if (options.sink_logits) {
     const Argument& sinks = reads.add({"sink_logits", *options.sink_logits, 1, "[q_heads]"});

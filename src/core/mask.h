@@ -39,6 +39,16 @@ struct Mask {
         .intersect(allowed);
   }
 
+  /// The other way round: the positions from `first` up to `length` that see a key, in either part.
+  TL_INLINE Range viewers(int32_t key, int32_t first, int32_t length) const {
+    const int32_t first_of_chunk = chunk > 0 ? key / chunk * chunk : first;
+    int64_t end = length;
+    if (key >= sinks) end = lesser(end, key + left + 1);
+    if (key >= sinks && chunk > 0) end = lesser(end, int64_t{first_of_chunk} + chunk);
+    const int64_t begin = greater<int64_t>(key - right, greater(first, first_of_chunk));
+    return {static_cast<int32_t>(begin), static_cast<int32_t>(end)};
+  }
+
   friend bool operator==(const Mask&, const Mask&) = default;
 };
 

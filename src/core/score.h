@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/arrays.h"
+#include "core/dropout.h"
 #include "core/state.h"
 
 namespace trunkline {
@@ -55,6 +56,7 @@ struct Scoring {
   Factors slopes{.constant = 0};
   TokenArray tree;
   int32_t tree_width = 0;  ///< 0: no tree
+  Dropper dropper;         ///< comes after the softmax. Its gain is part of `Ending::v_scale`.
 
   TL_INLINE bool has_scales() const { return q_scale.varies() || k_scale.varies(); }
   TL_INLINE bool has_factor() const { return has_scales() || prescale != 1; }
@@ -120,7 +122,6 @@ struct Ending {
     return finished;
   }
 
- private:
   TL_INLINE float sink_logit(int32_t q_head) const {
     return with_element(sink_dtype, [&](auto element) {
       return to_float(static_cast<const decltype(element)*>(sink_logits)[q_head * sink_stride]);

@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "core/append.h"
+#include "cpu/backward_kernels.h"
 #include "plan/cost_model.h"
 
 namespace trunkline::cpu {
@@ -20,6 +21,8 @@ struct Kernels {
 
   void (*merge_given)(const MergeProblem&, int64_t token);
   void (*append_head)(const AppendProblem&, int64_t head);
+
+  const BackwardKernels* backward;
 
   /// For measuring the machine. Each returns something that depends on all its work.
   float (*read_memory)(const void* memory, size_t bytes, int streams);

@@ -30,6 +30,9 @@ std::unique_ptr<plan::Runner> make_runner(int device, const Shape&, int, Lifetim
 }
 void merge(int device, const MergeProblem&, Stream) { refuse(device); }
 void append(int device, const AppendProblem&, Stream) { refuse(device); }
+void backward(int device, const BackwardProblem&, const plan::BatchArrays&, Stream) {
+  refuse(device);
+}
 void move_pages(int device, const PageMemory&, const PageMemory&, std::span<const PageMove>,
                 Stream) {
   refuse(device);

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "core/backward.h"
 #include "core/page_copy.h"
 #include "cuda/lifetime.h"
 #include "plan/runner.h"
@@ -31,6 +32,8 @@ std::unique_ptr<plan::Runner> make_runner(int device, const Shape& shape, int sm
                                           Lifetime lifetime);
 void merge(int device, const MergeProblem& problem, Stream stream);
 void append(int device, const AppendProblem& problem, Stream stream);
+void backward(int device, const BackwardProblem& problem, const plan::BatchArrays& batch,
+              Stream stream);
 void move_pages(int device, const PageMemory& to, const PageMemory& from,
                 std::span<const PageMove> moves, Stream stream);
 

@@ -1,31 +1,13 @@
 // What both loops do around their arithmetic: find an item's q, K and V, and store its results.
 #pragma once
 
-#include "cpu/kernel/arithmetic.h"
+#include "cpu/kernel/panel.h"
 #include "cpu/kernel/prefetch.h"
 #include "cpu/kernel/scoring.h"
+#include "cpu/kernel/scratch.h"
 #include "cpu/kernels.h"
 
 namespace trunkline::cpu::TL_ISA {
-
-/// Hands out arrays from a thread's scratch memory. Without memory, it only adds up their sizes.
-class Scratch {
- public:
-  explicit Scratch(void* memory = nullptr) : memory_(static_cast<std::byte*>(memory)) {}
-
-  template <class T>
-  T* take(int count) {
-    const size_t offset = used_;
-    used_ += round_up(count * sizeof(T), kCacheLine);
-    return memory_ == nullptr ? nullptr : reinterpret_cast<T*>(memory_ + offset);
-  }
-
-  size_t used() const { return used_; }
-
- private:
-  std::byte* memory_;
-  size_t used_ = 0;
-};
 
 TL_INLINE void write_result(const Result& result, int64_t token, int64_t head, int first_dim,
                             const float* vector, int dims, const Finished& finished) {
@@ -226,11 +208,7 @@ class ItemRows {
     if (item_.chunking != Chunking::none && row.visible.intersect(part).empty()) return;
     const Shape& shape = job_.problem.shape;
     Floats vector[kMaxVDim / kLanes];
-    for (int band = 0; band < count_bands(shape.v_dim); ++band) {
-      vector[2 * band] = o[band * stride] * Math::kGain;
-      vector[2 * band + 1] = o[band * stride + 1] * Math::kGain;
-      LaneOrder<Math>::undo(vector + 2 * band);
-    }
+    gather_row<Math>(o, stride, count_bands(shape.v_dim), Math::kGain, vector);
     const auto* values = reinterpret_cast<const float*>(vector);
     if (row.token->is_direct()) {
       write_result(

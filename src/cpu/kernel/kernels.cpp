@@ -30,7 +30,7 @@ plan::Loop wide_loop(const Shape& shape) {
           .row_multiple = kLanes,
           .least_rows = 1,
           .max_heads = 1,
-          .tile_tokens = kWideTokens / 2,
+          .tile_tokens = kTileTokens / 2,
           .flops_per_ns = 0.8 * peak_flops_per_ns(shape)};
 }
 
@@ -76,7 +76,10 @@ void attend(const Job& job, Range items, void* scratch) {
 
 }  // namespace
 
-extern const Kernels kKernels{narrow_loop, wide_loop,   scratch_bytes, attend,  merge_stored,
-                              merge_given, append_head, read_memory,   multiply};
+extern const BackwardKernels kBackwardKernels;
+
+extern const Kernels kKernels{narrow_loop,  wide_loop,   scratch_bytes, attend,
+                              merge_stored, merge_given, append_head,   &kBackwardKernels,
+                              read_memory,  multiply};
 
 }  // namespace trunkline::cpu::TL_ISA

@@ -54,6 +54,7 @@ class NarrowLoop {
       if (!problem_.scoring.is_plain) apply_scoring(position);
       if (!unmasked.covers({position, position + kNarrowTokens})) apply_mask(position);
       absorb();
+      if (TL_SELDOM(problem_.scoring.dropper.is_on)) drop(position);
       scout.advance();
       const Prefetcher keys = fetching(scout, Phase::values);
       // NOLINTNEXTLINE(bugprone-branch-clone): alike only where a short sweep is a whole tile
@@ -246,6 +247,22 @@ class NarrowLoop {
                                weights);
       }
       unit->softmax = {softmax.max, softmax.sum + tile_sum};
+    }
+  }
+
+  /// As in the wide loop.
+  TL_NOINLINE void drop(int32_t first_position) {
+    for (int unit = 0; unit < heads_ * blocks_; ++unit) {
+      const ScoreRun run = scores_of(unit, first_position);
+      Floats masks[kScoreVectors] = {};
+      for (int i = 0; i < kScoreVectors; ++i) {
+        const Ints is_kept =
+            scorings_[unit].keeps(run.positions + i * run.step, problem_.scoring.dropper);
+        Math::store_neighbours(reinterpret_cast<float*>(masks) + i * kLanes / Math::kPack,
+                               as<Floats>(is_kept));
+      }
+      for (int i = 0; i < kScoreVectors; ++i)
+        run.first[i] = where(as<Ints>(masks[i]), run.first[i]);
     }
   }
 

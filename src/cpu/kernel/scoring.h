@@ -32,10 +32,12 @@ struct LaneMask {
     end[lane] = visible.end;
   }
 
+  TL_INLINE Ints contains(Ints positions) const { return (positions >= begin) & (positions < end); }
+
   /// A select, not a sum: the keys that a row must not see may be NaN.
   TL_INLINE void apply(const ScoreRun& run) const {
-    run.update([from = begin, to = end](Floats scores, Ints positions) TL_LAMBDA {
-      return ((positions >= from) & (positions < to)) != 0 ? scores : splat(-kInfinity);
+    run.update([mask = *this](Floats scores, Ints positions) TL_LAMBDA {
+      return mask.contains(positions) != 0 ? scores : splat(-kInfinity);
     });
   }
 };
@@ -51,20 +53,42 @@ class LaneScoring {
     position_[lane] = own.position;
     tree_root_[lane] = scoring.tree_root(own);
     token_[lane] = own.token;
+    request_[lane] = own.request;
+    q_head_[lane] = q_head;
   }
 
   TL_NOINLINE void apply(const ScoreRun& run, const Scoring& scoring) const {
+    scale_and_cap(run, scoring);
+    add_bias(run, scoring);
+    if (scoring.tree_width > 0) hide_branches(run, scoring);
+  }
+
+  TL_INLINE void scale_and_cap(const ScoreRun& run, const Scoring& scoring) const {
     if (scoring.is_capped) {
       cap(run);
     } else if (scoring.has_factor()) {
       run.update([factor = factor_](Floats dots, Ints) TL_LAMBDA { return dots * factor; });
     }
+  }
+
+  TL_INLINE void add_bias(const ScoreRun& run, const Scoring& scoring) const {
     if (scoring.slopes.varies()) {
       run.update([own = position_, slope = slope_](Floats scores, Ints positions) TL_LAMBDA {
         return scores - slope * magnitude(__builtin_convertvector(positions - own, Floats));
       });
     }
-    if (scoring.tree_width > 0) hide_branches(run, scoring);
+  }
+
+  /// `Dropper::kept`, for each lane's block of keys.
+  TL_NOINLINE Words kept_in(Words blocks, const Dropper& dropper) const {
+    return dropper.kept(dropper.key(), blocks, as<Words>(position_), q_head_, request_,
+                        MultiplyLanes{});
+  }
+
+  /// A mask of the lanes that keep the key at their position.
+  TL_INLINE Ints keeps(Ints positions, const Dropper& dropper) const {
+    const auto keys = as<Words>(positions);
+    return (kept_in(keys / Dropper::kBlockKeys, dropper) >> keys % Dropper::kBlockKeys & 1) != 0;
   }
 
  private:
@@ -103,6 +127,28 @@ class LaneScoring {
   Ints position_;
   Ints tree_root_;
   Ints token_;
+  Words request_;
+  Words q_head_;
+};
+
+/// `LaneScoring::keeps` for lanes that all walk the same keys, with one draw for each block.
+class KeptRun {
+ public:
+  KeptRun(const LaneScoring& lanes, const Dropper& dropper) : lanes_(lanes), dropper_(dropper) {}
+
+  TL_INLINE Ints at(uint32_t position) {
+    if (const uint32_t block = position / Dropper::kBlockKeys; block != block_) {
+      block_ = block;
+      bits_ = lanes_.kept_in(Words{} + block, dropper_);
+    }
+    return (bits_ & 1U << position % Dropper::kBlockKeys) != 0;
+  }
+
+ private:
+  const LaneScoring& lanes_;
+  const Dropper& dropper_;
+  uint32_t block_ = UINT32_MAX;
+  Words bits_ = {};
 };
 
 }  // namespace trunkline::cpu::TL_ISA

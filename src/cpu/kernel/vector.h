@@ -101,6 +101,22 @@ TL_INLINE Floats in_register(Floats x) {
   return x;
 }
 
+/// Zero in the lanes whose `mask` is, even if x is NaN there.
+TL_INLINE Floats where(Ints mask, Floats x) { return as<Floats>(mask & as<Ints>(x)); }
+
+/// Each lane's 64-bit product, in halves.
+struct MultiplyLanes {
+  TL_INLINE void operator()(Words a, uint32_t b, Words& high, Words& low) const {
+    low = a * b;
+    // The compiler finds the widening multiplication in this loop, but not in vectors of 64 bits.
+    uint32_t lanes[kLanes];
+    store(lanes, a);
+    TL_NO_UNROLL for (uint32_t& lane : lanes) lane =
+        static_cast<uint32_t>(uint64_t{lane} * b >> 32);
+    high = load<Words>(lanes);
+  }
+};
+
 /// Where either is NaN, `a`.
 TL_INLINE Floats max(Floats a, Floats b) { return b > a ? b : a; }
 

@@ -11,7 +11,6 @@
 namespace trunkline::cpu::TL_ISA {
 
 constexpr int kWideRows = 256;
-constexpr int kWideTokens = 96;  // a multiple of every block of tokens in `score`
 
 template <class Math>
 class WideLoop {
@@ -21,9 +20,9 @@ class WideLoop {
         key_vectors_(count_key_bands(problem.shape) * kKeyVectors<Math>),
         value_bands_(count_bands(problem.shape.v_dim)),
         q_(scratch.take<Floats>(kWideRows * key_vectors_)),
-        k_(scratch.take<Floats>(kWideTokens * key_vectors_)),
+        k_(scratch.take<Floats>(kTileTokens * key_vectors_)),
         v_(scratch.take<Floats>(value_bands_ * kValueStride)),
-        s_(scratch.take<Floats>(kWideTokens * kPanelVectors)),
+        s_(scratch.take<Floats>(kTileTokens * kPanelVectors)),
         o_(scratch.take<Floats>(value_bands_ * kOutputStride)) {}
 
   /// The items from `item` to `end` are this thread's next.
@@ -55,22 +54,14 @@ class WideLoop {
 
  private:
   using T = typename Math::Element;
-  using Tile = KvTile<T, kWideTokens>;
+  using Tile = KvTile<T, kTileTokens>;
 
-  static constexpr bool kKeysInPlace = sizeof(T) * Math::kPack == sizeof(float);
-
-  // Three quarters of the registers accumulate; the rest hold one row of B and one operand of A.
-  static constexpr int kAccumulators = kRegisters * 3 / 4;
-  static constexpr int kPanelVectors = kRegisters == 32 ? 4 : 3;
-  static constexpr int kValueRows = 6;
-  static constexpr int kValueBands = kAccumulators / kValueRows / 2;
   static constexpr int kRowsAhead = 12;
-  static constexpr int kUnroll = 4;
-  static constexpr int kStepsPerFetch = lesser(32 / (kLanes * Math::kPack), kUnroll);
+  static constexpr int kStepsPerFetch = lesser(32 / (kLanes * Math::kPack), kPanelUnroll);
   static constexpr int kRowVectors = kWideRows / kLanes;
 
   // In vectors. The padding keeps them off multiples of 4 kB, which meet in one set of the L1.
-  static constexpr int kValueStride = 2 * kWideTokens / Math::kPack + 4;
+  static constexpr int kValueStride = 2 * kTileTokens / Math::kPack + 4;
   static constexpr int kOutputStride = 2 * kWideRows + 4;
 
   /// Takes in one tile, and moves `tile` on to the next.
@@ -78,7 +69,7 @@ class WideLoop {
     const int32_t position = tile.origin;
     const Range in_tile = tile.tokens;
     const auto tokens_to = [&](int32_t end) {
-      return round_up(end - position, kUnroll * Math::kPack);
+      return round_up(end - position, kPanelUnroll * Math::kPack);
     };
     take_keys(tile, tokens_to(in_tile.end));
     take_values(tile, tokens_to(in_tile.end));
@@ -95,6 +86,8 @@ class WideLoop {
       score<kVectors>(first, tokens);
       shape_scores(first, kVectors, {position, position + tokens});
       absorb<kVectors>(first, tokens, decay);
+      if (TL_SELDOM(problem_.scoring.dropper.is_on))
+        drop(first, kVectors, {position, position + tokens});
       accumulate(first * kLanes, lesser(rows - first * kLanes, kVectors * kLanes), tokens,
                  reinterpret_cast<const float*>(decay));
     });
@@ -117,39 +110,22 @@ class WideLoop {
       masks_[vector].set(lane, query.visible);
       if (!problem_.scoring.is_plain) rows.set_scoring(scorings_[vector], lane, query, 0);
     }
-    for (int i = 0; i < key_vectors_; ++i) {
-      Floats block[kLanes];
-      TL_UNROLL for (int lane = 0; lane < kLanes; ++lane) block[lane] = k_[lane * key_vectors_ + i];
-      transpose(block);
-      TL_UNROLL for (int lane = 0; lane < kLanes; ++lane) q[(i * kLanes + lane) * stride] =
-          block[lane];
-    }
+    place_in_panel(k_, key_vectors_, q, stride);
   }
 
-  /// K is read where it lies if its elements are operands already.
   TL_NOINLINE void take_keys(const Tile& tile, int tokens) {
-    const int scored = lesser(round_up(tokens, kAccumulators), kWideTokens);
+    const int scored = lesser(round_up(tokens, kPanelAccumulators), kTileTokens);
     for (int token = 0; token < scored; ++token) {
       for_each_segment(problem_.shape, [&](bool is_of_values, int dim, int first_band) TL_LAMBDA {
         const T* from = (is_of_values ? tile.v : tile.k)[token];
         Floats* to = k_ + token * key_vectors_ + first_band * kKeyVectors<Math>;
-        keys_[is_of_values][token] = kKeysInPlace ? static_cast<const void*>(from) : to;
-        if constexpr (kKeysInPlace) return;
-        for_each_band(dim, [&](int64_t band, auto dims) TL_LAMBDA {
-          Math::load_key(from + band * kBandDims, dims, to + band * kKeyVectors<Math>);
-        });
+        keys_[is_of_values][token] = take_key<Math>(from, dim, to);
       });
     }
   }
 
   TL_NOINLINE void take_values(const Tile& tile, int tokens) {
-    for (int step = 0; step < tokens / Math::kPack; ++step) {
-      const T* const from[] = {tile.v[step * Math::kPack], tile.v[(step + 1) * Math::kPack - 1]};
-      Floats* to = v_ + 2 * step;
-      for_each_band(problem_.shape.v_dim, [&](int64_t band, auto dims) TL_LAMBDA {
-        Math::load_values(from, band * kBandDims, dims, to + band * kValueStride);
-      });
-    }
+    TL_ISA::take_values<Math, kValueStride>(tile.v, tokens, problem_.shape.v_dim, v_);
   }
 
   /// Spreads the fetching of `next` over most of the products that give and use `scores` scores.
@@ -157,7 +133,7 @@ class WideLoop {
     ahead_.clear();
     if (next.exists()) next.list_rows(ahead_, {0, next.tokens.size()}, 1);
     const int dots = scores * (key_vectors_ + value_bands_ * kKeyVectors<Math>);
-    prefetcher_ = ahead_.spread_over(dots / (kAccumulators * kStepsPerFetch) * 7 / 8 + 1);
+    prefetcher_ = ahead_.spread_over(dots / (kPanelAccumulators * kStepsPerFetch) * 7 / 8 + 1);
   }
 
   TL_INLINE static auto fetch_with(Prefetcher& prefetcher) {
@@ -169,30 +145,14 @@ class WideLoop {
   /// S^T = K Q^T, for kVectors vectors of rows from `first`
   template <int kVectors>
   TL_NOINLINE void score(int first, int tokens) {
-    constexpr int kTokens = lesser(kAccumulators / kVectors, 12);  // each takes a general register
     Prefetcher prefetcher = prefetcher_;
-    for (int token = 0; token < tokens; token += kTokens) {
-      Floats c[kTokens][kVectors];
-      TL_UNROLL for (int i = 0; i < kTokens * kVectors; ++i) c[i / kVectors][i % kVectors] =
-          Floats{};
+    for (int token = 0; token < tokens; token += kDotTokens<kVectors>) {
+      PanelDots<Math, kVectors> dots;
       for_each_segment(problem_.shape, [&](bool is_of_values, int dim, int first_band) TL_LAMBDA {
-        const int steps = (kKeysInPlace ? dim : round_up(dim, kBandDims)) / Math::kPack;
         const Floats* q = queries(first) + first_band * kBandDims / Math::kPack * kVectors;
-        const float* k[kTokens];
-        TL_UNROLL for (int i = 0; i < kTokens; ++i) {
-          k[i] = static_cast<const float*>(keys_[is_of_values][token + i]);
-        }
-        multiply_add<Math, kUnroll>(
-            c, steps, [&](int row, int64_t step) TL_LAMBDA { return load<float>(k[row] + step); },
-            [&](int64_t step, Floats* b) TL_LAMBDA {
-              TL_UNROLL for (int i = 0; i < kVectors; ++i) b[i] = q[step * kVectors + i];
-            },
-            fetch_with(prefetcher));
+        dots.add(keys_[is_of_values] + token, q, count_steps<Math>(dim), fetch_with(prefetcher));
       });
-      Floats* s = scores(token);
-      TL_UNROLL for (int i = 0; i < kTokens * kVectors; ++i) {
-        s[i / kVectors * kPanelVectors + i % kVectors] = c[i / kVectors][i % kVectors];
-      }
+      dots.store(scores(token));
     }
     prefetcher_ = prefetcher;
   }
@@ -237,26 +197,30 @@ class WideLoop {
     TL_UNROLL for (int i = 0; i < kVectors; ++i) softmax_[first + i].sum += sum[i];
   }
 
+  /// After the sum is taken, since a dropped weight still counts in it.
+  TL_NOINLINE void drop(int first, int vectors, Range tile) {
+    for (int i = 0; i < vectors; ++i) {
+      KeptRun kept(scorings_[first + i], problem_.scoring.dropper);
+      for (int step = 0; step < tile.size() / Math::kPack; ++step) {
+        Floats masks[Math::kPack];  // all ones are a NaN, which packs to all ones
+        for (int j = 0; j < Math::kPack; ++j)
+          masks[j] = as<Floats>(kept.at(tile.begin + step * Math::kPack + j));
+        scores(step)[i] = where(as<Ints>(Math::pack(masks)), scores(step)[i]);
+      }
+    }
+  }
+
   /// O = O decay + P V, for the panel's `rows` rows from `first_row`
   TL_NOINLINE void accumulate(int first_row, int rows, int tokens, const float* decay) {
     Prefetcher prefetcher = prefetcher_;
-    for_each_block<kValueBands>(
-        value_bands_, [&]<int kBands>(int band, Constant<kBands>) TL_LAMBDA {
-          const Floats* v = v_ + band * kValueStride;
-          for_each_block<kValueRows>(rows, [&]<int kRows>(int row, Constant<kRows>) TL_LAMBDA {
-            const float* p = reinterpret_cast<const float*>(s_) + row;
-            add_values<Math, kUnroll, kRows, kBands, kOutputStride>(
-                o_ + band * kOutputStride + 2 * (first_row + row), tokens / Math::kPack,
-                [&](int i) TL_LAMBDA { return decay[row + i]; },
-                [&](int i, int64_t step) TL_LAMBDA { return p[step * kPanelVectors * kLanes + i]; },
-                [&](int64_t step, Floats* b) TL_LAMBDA {
-                  TL_UNROLL for (int i = 0; i < 2 * kBands; ++i) {
-                    b[i] = v[i / 2 * kValueStride + 2 * step + i % 2];
-                  }
-                },
-                fetch_with(prefetcher));
-          });
-        });
+    add_weighted_values<Math, kOutputStride, kValueStride>(
+        o_ + 2 * first_row, rows, v_, value_bands_,
+        [=](int) TL_LAMBDA {
+          return Range{0, tokens / Math::kPack};
+        },
+        [=](int row) TL_LAMBDA { return decay[row]; },
+        Weights<1, kPanelVectors * kLanes>{reinterpret_cast<const float*>(s_)},
+        fetch_with(prefetcher));
     prefetcher_ = prefetcher;
   }
 
@@ -271,12 +235,12 @@ class WideLoop {
   Floats* v_;                         // [band][step][2]
   Floats* s_;                         // [token][vector of rows]
   Floats* o_;                         // [band][row][2]
-  const void* keys_[2][kWideTokens];  // by segment
+  const void* keys_[2][kTileTokens];  // by segment
   LaneSoftmax softmax_[kRowVectors];
   LaneMask masks_[kRowVectors];
   LaneScoring scorings_[kRowVectors];
   typename ItemRows<Math>::Sight sights_[kRowVectors];  // at each panel's first
-  PrefetchList<2 * kWideTokens> ahead_;
+  PrefetchList<2 * kTileTokens> ahead_;
   Prefetcher prefetcher_;
 };
 
