@@ -7,6 +7,7 @@ add_library(test_support OBJECT
   support/allocations.cpp support/array.cpp support/contents.cpp support/engine.cpp support/mask.cpp
   support/reference.cpp support/requests.cpp support/rotary.cpp support/scenario.cpp
   support/tables.cpp)
+target_sources(test_support PRIVATE support/calculus.cpp support/dropout.cpp support/training.cpp)
 target_link_libraries(test_support PUBLIC test_objects)
 # Fused multiply-adds would make the plain computation, and so the tolerance, differ by machine.
 target_compile_options(test_support PRIVATE -O2 -ffp-contract=off)
@@ -21,6 +22,13 @@ add_library(test_suites OBJECT
   plan_test.cpp planner_test.cpp random_case.cpp rotate_test.cpp sequence_cache_test.cpp stream_test.cpp)
 target_link_libraries(test_suites PUBLIC test_objects GTest::gtest_main)
 target_compile_options(test_suites PUBLIC -O0)
+
+target_sources(test_suites PRIVATE backward_cases.cpp backward_test.cpp)
+if(NOT CMAKE_CROSSCOMPILING)
+  target_sources(test_suites PRIVATE backward_errors_test.cpp dropout_test.cpp viewers_test.cpp)
+  set_source_files_properties(viewers_test.cpp PROPERTIES
+    INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/src)
+endif()
 
 # These need a CUDA runtime, and each program compiles them against its own.
 set(planner_sources device_planner_test.cpp prefill_test.cpp racing_batch_test.cpp twins.cpp)
@@ -64,7 +72,9 @@ function(add_emulated_test name best_isa)
   set(selection Cpu.Forcing* Cpu.Finds* Merge.* Append.* PlanLife.Nan* Random/*/?
                 */numerics_*overflow* */numerics_very* */pages_nan* */pages_empty* */mask_window*
                 */dims_sweep_?0 */rows_1?_* */layout_odd*72 */latent_odd_dims*
-                Fp8.*/*_serial Rotate.*/*_serial Mixed/*/?_* */softcap_in_every_loop)
+                Fp8.*/*_serial Rotate.*/*_serial Mixed/*/?_* */softcap_in_every_loop
+                */dropout_in_splits */score_all_at_once_24 Table/*/dims_40_40 Table/*/edge_16_*
+                Table/*/layout_odd_strides_packed)
   list(JOIN selection : filter)
   add_sharded_test(${name} SHARDS 1 LABEL emulated ENVIRONMENT TRUNKLINE_TEST_BEST_ISA=${best_isa}
                    COMMAND ${ARGN} $<TARGET_FILE:native_tests> --gtest_filter=${filter})

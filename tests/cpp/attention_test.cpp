@@ -58,14 +58,6 @@ TEST_P(Attention, MatchesReference) {
   if (!ran) GTEST_SKIP() << "too large for these back ends, or in a precision that they lack";
 }
 
-/// TRUNKLINE_TEST_SEEDS lengthens the search.
-std::vector<Case> random_cases(Case (*draw)(unsigned seed)) {
-  const char* setting = std::getenv("TRUNKLINE_TEST_SEEDS");
-  std::vector<Case> cases(setting == nullptr ? 100 : std::stoi(setting));
-  for (unsigned seed = 0; seed < cases.size(); ++seed) cases[seed] = draw(seed);
-  return cases;
-}
-
 INSTANTIATE_TEST_SUITE_P(Named, Attention, testing::ValuesIn(named_cases()),
                          testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(Random, Attention, testing::ValuesIn(random_cases(random_case)),

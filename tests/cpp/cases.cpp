@@ -435,6 +435,10 @@ std::vector<Case> named_cases() {
                 {"dims", dims()},       {"layout", layouts()},     {"rows", rows()},
                 {"size", sizes()},      {"latent", latent_cases()}};
   std::ranges::copy(feature_cases(), std::back_inserter(groups));
+  return named_by_group(groups);
+}
+
+Cases named_by_group(const Groups& groups) {
   Cases all;
   for (const auto& [group, cases] : groups) {
     for (const Case& spec : cases) {

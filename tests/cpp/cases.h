@@ -21,11 +21,23 @@ using Groups = std::vector<std::pair<const char*, Cases>>;
 /// The groups of those that are each about one optional feature.
 Groups feature_cases();
 
+/// Puts each group's name before those of its cases.
+Cases named_by_group(const Groups& groups);
+
+/// For the backward pass. The keys are packed, unless a case makes them dense.
+Cases backward_cases();
+
 /// A forest of random depth, order, heads, dims, precision, layout, mask and options.
 Case random_case(unsigned seed);
 
 /// A smaller one with any mix of the optional features, which its name lists.
 Case random_mix(unsigned seed);
+
+/// Likewise, with those that the backward pass takes.
+Case random_training(unsigned seed);
+
+/// The cases of the first seeds: `count` of them, or as many as TRUNKLINE_TEST_SEEDS says.
+Cases random_cases(Case (*draw)(unsigned seed), int count = 100);
 
 /// `like` with a random batch that fits its `padded_to`: any lengths, sharing and padding, and any
 /// query counts if it has query offsets.

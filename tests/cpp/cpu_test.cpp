@@ -1,10 +1,14 @@
 // Threads and the choice of instruction set.
+#include <omp.h>
+
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
 #include <iostream>
 
+#include "cases.h"
 #include "fixture.h"
+#include "support/allocations.h"
 
 namespace trunkline::test {
 namespace {
@@ -60,6 +64,58 @@ TEST_F(Cpu, TheLimitsCanBeMeasuredOnEveryInstructionSet) {
     EXPECT_GT(measure_read_bytes_per_second(&memory[1], memory.size() - 1), 0) << isa;
     EXPECT_GT(measure_flops_per_second(DType::bfloat16), 0) << isa;
   }
+}
+
+TEST_F(Cpu, GradientsHaveTheSameBitsOnAnyNumberOfThreads) {
+  // One long sequence, whose tasks add to the same keys in turn. Then more sequences and heads than
+  // have sums of their own at once.
+  const Case cases[] = {
+      {.requests = with_queries({900}, lengths({700})),
+       .heads = {3, 1},
+       .dims = {8},
+       .plan = {.window = {250, 0}, .sink_tokens = 100},
+       .keys = Keys::packed},
+      {.requests = with_queries({140, 3, 0}, copies(4, 100) + copies(4, 300) + copies(4, 0)),
+       .heads = {8, 4},
+       .dims = {8},
+       .scoring = {.sink_logits = scattered(0, 3)},
+       .keys = Keys::packed}};
+  for (const Case& spec : cases) {
+    const Training training(spec);
+    set_num_threads(1);
+    const Derived serial = training.run(Device::cpu());
+    EXPECT_TRUE(matches_reference(training, serial));
+    for (const int threads : {2, 3, 16}) {
+      set_num_threads(threads);
+      EXPECT_TRUE(training.run(Device::cpu()).same_bits(serial)) << threads << " threads";
+    }
+
+    // Of the 16 that it asks for, OpenMP then sends as many as there are idle cores, or only one.
+    const int is_dynamic = omp_get_dynamic();
+    const int levels = omp_get_max_active_levels();
+    omp_set_dynamic(1);
+    EXPECT_TRUE(training.run(Device::cpu()).same_bits(serial));
+    omp_set_max_active_levels(0);
+    EXPECT_TRUE(training.run(Device::cpu()).same_bits(serial));
+    omp_set_dynamic(is_dynamic);
+    omp_set_max_active_levels(levels);
+  }
+}
+
+TEST_F(Cpu, TheScratchOfABackwardPassIsLinearInTheLength) {
+  set_num_threads(1);
+  const auto bytes_for = [](int tokens) {
+    const Scenario scenario({.requests = with_queries({tokens}, lengths({tokens})),
+                             .heads = {1, 1},
+                             .dims = {8},
+                             .keys = Keys::packed});
+    const BackwardCall call({scenario, scenario.run(Device::cpu())}, Device::cpu());
+    const std::int64_t before = allocated_bytes();
+    call();
+    return allocated_bytes() - before;
+  };
+  const std::int64_t first_step = bytes_for(1536) - bytes_for(768);
+  EXPECT_LE(bytes_for(3072) - bytes_for(1536), 2 * first_step + 4096);
 }
 
 [[noreturn]] void decode_and_exit(int threads, const Case& spec) {

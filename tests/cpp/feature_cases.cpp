@@ -599,6 +599,37 @@ Cases rotary() {
   return cases;
 }
 
+Cases dropout() {
+  const RunOptions run{.dropout = {0.3, Dropout::Key{0xFEDC'BA98'7654'3210, 0x3'0000'0001}}};
+  return {
+      in_every_loop({.name = "in_every_loop", .run = run, .must_find = true}),
+      in_every_loop({.name = "in_splits", .plan = {.num_splits = 3}, .run = run}, {16}),
+      in_every_loop({.name = "with_unpacked_heads_and_sinks",
+                     .plan = {.window = {50, 0}, .sink_tokens = 5, .pack_gqa = false},
+                     .run = run,
+                     .scoring = {.sink_logits = scattered(0, 3)},
+                     .precision = kFp16},
+                    {16}),
+      {.name = "of_decode_on_a_shared_prefix",
+       .requests = behind(512, copies(5, 9)),
+       .heads = {2, 1},
+       .run = run,
+       .must_share = true},
+      {.name = "counts_positions_from_the_left_pad",
+       .requests = with_left_pad({3, 13}, with_queries({1, 90}, lengths({70, 80}))),
+       .heads = {2, 1},
+       .plan = {.causal = false},
+       .run = run,
+       .keys = Keys::dense},
+      {.name = "at_the_largest_dim",
+       .requests = with_queries({1, 70}, lengths({70, 100})),
+       .heads = {2, 1},
+       .dims = {256},
+       .run = run,
+       .precision = kBf16},
+  };
+}
+
 }  // namespace
 
 Groups feature_cases() {
@@ -618,7 +649,8 @@ Groups feature_cases() {
                 {"scales", scales()},
                 {"fp8", fp8()},
                 {"append", appending()},
-                {"rotary", rotary()}};
+                {"rotary", rotary()},
+                {"dropout", dropout()}};
   for (auto& [name, cases] : groups) {
     for (Case& spec : cases) spec.brief = true;
   }

@@ -28,6 +28,11 @@ testing::AssertionResult matches_reference(const Scenario& scenario, const Resul
   return testing::AssertionResult(fault.empty()) << fault;
 }
 
+testing::AssertionResult matches_reference(const Training& training, const Derived& derived) {
+  const std::string fault = GradientReference(training).first_fault(derived);
+  return testing::AssertionResult(fault.empty()) << fault;
+}
+
 void in_new_thread(const Calls& calls) { std::thread(calls).join(); }
 
 std::string complaint(const Calls& call) {

@@ -8,6 +8,7 @@
 
 #include "support/backend.h"
 #include "support/reference.h"
+#include "support/training.h"
 
 namespace trunkline::test {
 
@@ -48,6 +49,8 @@ void PrintTo(const Case& spec, std::ostream* out);
 /// `kernel` matters only to an FP8 q.
 testing::AssertionResult matches_reference(const Scenario& scenario, const Result& result,
                                            std::string_view kernel = "");
+
+testing::AssertionResult matches_reference(const Training& training, const Derived& derived);
 
 /// The plans that a thread keeps end with it, so none outlives the modelled GPU that it is for.
 void in_new_thread(const Calls& calls);

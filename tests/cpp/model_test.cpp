@@ -163,6 +163,62 @@ TEST_P(Counted, ABatchWithoutArraysIsPlannedOnceForEachOfTwoMasks) {
   EXPECT_LE(cuda_model::live_allocations(), allocations);
 }
 
+/// Several tiles of keys add to each query's gradient, and several heads to each key's.
+Case training_batch(int dim) {
+  return {.requests = with_queries({70, 3}, lengths({270, 9})),
+          .heads = {2, 1},
+          .dims = {dim},
+          .scoring = {.sink_logits = always(1)},
+          .keys = Keys::packed};
+}
+
+TEST_F(Gpu, DeterministicGradientsHaveTheSameBitsWhateverTheTiming) {
+  const Training training(training_batch(128));
+  for (const int major : {8, 9}) {
+    const auto run = [&](Order order) {
+      const ScopedMachine machine({.major = major, .order = order, .seed = 5});
+      return training.run(kGpu, {.deterministic = true});
+    };
+    const Derived first = run(Order::earliest);
+    EXPECT_TRUE(matches_reference(training, first));
+    EXPECT_TRUE(run(Order::latest).same_bits(first));
+    EXPECT_TRUE(run(Order::random).same_bits(first));
+  }
+}
+
+TEST_F(Gpu, EveryOneFromAmpereOnFitsTheGradientsOfTheLargestDim) {
+  Case spec = training_batch(256);
+  spec.requests = with_queries({20}, lengths({40}));
+  const Training training(spec);
+  for (const auto [major, minor] : {std::array{8, 0}, {8, 6}, {9, 0}, {10, 0}, {12, 0}}) {
+    const ScopedMachine machine({.major = major, .minor = minor});
+    EXPECT_TRUE(matches_reference(training, training.run(kGpu))) << major << "." << minor;
+  }
+  const ScopedMachine machine({.major = 7, .minor = 5});
+  EXPECT_TRUE(rejects("Ampere", [&] { training.run(kGpu); }));
+}
+
+TEST_F(Gpu, ABackwardPassWaitsForNothingAndGivesBackItsLinearScratch) {
+  for (const bool deterministic : {false, true}) {
+    const auto bytes_for = [&](int tokens) {
+      Case spec = training_batch(72);
+      spec.requests = with_queries({tokens}, lengths({tokens}));
+      spec.heads = {1, 1};
+      spec.plan.window = {0, 0};
+      BackwardCall call(Training(spec), kGpu);
+      call.options.deterministic = deterministic;
+      const int live = cuda_model::live_allocations();
+      const cuda_model::Counts before = cuda_model::counts();
+      call();
+      EXPECT_EQ(cuda_model::counts().waits, before.waits);
+      EXPECT_LE(cuda_model::live_allocations(), live);
+      return cuda_model::counts().allocated_bytes - before.allocated_bytes;
+    };
+    const std::array bytes{bytes_for(128), bytes_for(256), bytes_for(512)};
+    EXPECT_LE(bytes[2] - bytes[1], 2 * (bytes[1] - bytes[0]) + 512);
+  }
+}
+
 TEST_F(Gpu, AGraphKeepsTheMemoryOfADroppedPlan) {
   const Scenario scenario = mixed_batch();
   const Result result = scenario.blank_result();

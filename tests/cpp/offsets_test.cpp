@@ -1,5 +1,7 @@
-// Caches of over 8 GiB, where byte and element offsets pass 2^31 and 2^32.
+// Arrays of several GiB, where byte and element offsets pass 2^31 and 2^32.
 #include <sys/mman.h>
+
+#include <utility>
 
 #include "fixture.h"
 
@@ -11,19 +13,21 @@ constexpr std::int64_t kPages = 262144 + 2;
 constexpr std::array kHighPages{65536, 131072, 262144};
 
 /// Unless it is on a real GPU, only the pages that are touched take memory.
+std::shared_ptr<void> allocate_sparse(const Backend& backend, std::size_t bytes) {
+  if (backend.is_real_gpu()) return allocate(backend.device, bytes);
+  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (start == MAP_FAILED) throw std::bad_alloc();
+#ifdef MADV_NOHUGEPAGE
+  madvise(start, bytes, MADV_NOHUGEPAGE);
+#endif
+  return {start, [bytes](void* mapped) { munmap(mapped, bytes); }};
+}
+
 class HugeCache {
  public:
-  explicit HugeCache(const Backend& backend) : device_(backend.device) {
-    constexpr std::size_t kBytes = kPages * kPageBytes;
-    if (backend.is_real_gpu()) {
-      memory_ = allocate(device_, kBytes);
-      return;
-    }
-    void* start = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE,
-                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (start == MAP_FAILED) throw std::bad_alloc();
-    memory_.reset(start, [](void* mapped) { munmap(mapped, kBytes); });
-  }
+  explicit HugeCache(const Backend& backend)
+      : device_(backend.device), memory_(allocate_sparse(backend, kPages * kPageBytes)) {}
 
   MutableView view() const {
     return MutableView::contiguous(memory_.get(), DType::bfloat16, {kPages, 16, 8, 128}, device_);
@@ -91,6 +95,52 @@ TEST_P(Offsets, HighPagesBehaveLikeLowOnes) {
   result.fetch();
   EXPECT_TRUE(result.same_bits(expected));
   EXPECT_TRUE(matches_reference(low, result));
+}
+
+ON_EVERY_KERNEL(GradientOffsets);
+
+TEST_P(GradientOffsets, RowsFarApartBehaveLikeAdjacentOnes) {
+  constexpr std::int64_t kTokens = 2100;
+  constexpr std::int64_t kStride = 1 << 20;
+  constexpr std::int64_t kDim = 8;
+  const Training training({.requests = with_queries({2048, 52}, lengths({2048, 52})),
+                           .heads = {1, 1},
+                           .dims = {kDim},
+                           .plan = {.window = {3, 0}},
+                           .keys = Keys::packed,
+                           .without_lengths = true});
+  BackwardCall call(training, device());
+
+  // Each array becomes a few columns of one matrix.
+  const std::shared_ptr<void> matrix = allocate_sparse(GetParam(), kTokens * kStride * 2);
+  const auto at = [](auto* first, std::int64_t element) {
+    return static_cast<std::uint16_t*>(const_cast<void*>(first)) + element;
+  };
+  const auto copy_rows = [&](const View& to, const View& from) {
+    for (std::int64_t token = 0; token < kTokens; ++token) {
+      copy(device(), at(to.data, token * to.strides[0]), at(from.data, token * from.strides[0]),
+           kDim * 2);
+    }
+  };
+  std::int64_t columns = 0;
+  const auto move_apart = [&](auto& view) {
+    const View adjacent = view;
+    view.data = at(matrix.get(), std::exchange(columns, columns + kDim));
+    view.strides[0] = kStride;
+    copy_rows(view, adjacent);
+  };
+  const Gradients adjacent = call.gradients;
+  auto& [d_q, d_k, d_v, d_sinks] = call.gradients;
+  for (View* view : {&call.inputs.q, &call.inputs.k_cache, &call.inputs.v_cache, &call.upstream.out,
+                     &call.upstream.d_out}) {
+    move_apart(*view);
+  }
+  for (MutableView* view : {&d_q, &d_k, &d_v}) move_apart(*view);
+  call();
+  copy_rows(adjacent.d_q, d_q);
+  copy_rows(adjacent.d_k, d_k);
+  copy_rows(adjacent.d_v, d_v);
+  EXPECT_TRUE(matches_reference(training, call.derived.fetch()));
 }
 
 }  // namespace

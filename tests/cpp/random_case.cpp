@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstdlib>
 #include <initializer_list>
 #include <random>
 
@@ -56,6 +57,23 @@ class Mixer {
     draw_plan();
     draw_appending();
     draw_scoring();
+    draw_inference_scoring();
+    draw_dropout();
+    return spec_;
+  }
+
+  Case draw_training() {
+    spec_.precision = dice_.among({kBf16, kBf16, kFp16, kFp16, kFp32});
+    spec_.layout = static_cast<Layout>(dice_.between(0, static_cast<int>(Layout::odd_strides)));
+    spec_.heads.kv = dice_.among({1, 1, 2});
+    spec_.heads.q = spec_.heads.kv * dice_.among({1, 1, 2, 3});
+    const auto dim = [&] { return 8 * dice_.between(1, dice_.among({4, 8, 16, 16, 32})); };
+    spec_.dims.qk = dim();
+    spec_.dims.v = dice_.one_in(3) ? dim() : spec_.dims.qk;
+    draw_sequences();
+    draw_mask();
+    draw_scoring();
+    draw_dropout();
     return spec_;
   }
 
@@ -122,7 +140,29 @@ class Mixer {
     spec_.plan.capacity = Capacity{spec_.padded_to.requests + dice_.between(0, 2), tokens};
   }
 
-  void draw_plan() {
+  void draw_sequences() {
+    const auto length = [&] {
+      const int edge = dice_.among({0, 16, 32, 64, 96, 128});
+      return dice_.one_in(2) ? std::max(edge + dice_.between(-1, 1), 0) : dice_.between(1, 200);
+    };
+    Requests& requests = spec_.requests;
+    for (int count = dice_.between(1, 3); count > 0; --count) {
+      const int keys = length();
+      requests.push_back({.length = keys, .queries = dice_.one_in(2) ? keys : length()});
+    }
+    spec_.keys = takes("dense", 2) ? Keys::dense : Keys::packed;
+    spec_.without_lengths = dice_.one_in(2);
+    if (spec_.keys == Keys::dense && spec_.without_lengths) {
+      requests.assign(requests.size(), Request(requests[0]));
+    }
+    if (takes("seqused", 4)) requests = with_unused_queries({2, 0, 70}, requests);
+    if (takes("leftpad", 4)) requests = with_left_pad({dice_.between(1, 70), 3}, requests);
+    spec_.sequences = takes("sequences", 2);
+    spec_.index_dtype = dice_.among({DType::int32, DType::int64});
+    spec_.tables_on_host = dice_.one_in(3);
+  }
+
+  void draw_mask() {
     PlanOptions& plan = spec_.plan;
     plan.causal = !dice_.one_in(3);
     if (takes("window", 3))
@@ -130,6 +170,11 @@ class Mixer {
     if (takes("chunk", 4)) plan.attention_chunk = dice_.among({1, 7, 64, 100, 270});
     const bool hides = plan.window.left >= 0 || plan.attention_chunk > 0;
     if (takes("sinktokens", hides ? 2 : 12)) plan.sink_tokens = dice_.among({1, 4, 16, 70, 280});
+  }
+
+  void draw_plan() {
+    draw_mask();
+    PlanOptions& plan = spec_.plan;
     if (takes("unpacked", 6)) plan.pack_gqa = false;
     plan.batch_invariant = takes("invariant", 4);
     if (!plan.batch_invariant && takes("splits", 3)) plan.num_splits = dice_.among({1, 2, 7});
@@ -178,6 +223,10 @@ class Mixer {
       scoring.sink_logits = scattered(-2, 7);
       scoring.sink_dtype = dice_.among({DType::float32, DType::bfloat16, DType::float16});
     }
+  }
+
+  void draw_inference_scoring() {
+    Scoring& scoring = spec_.scoring;
     if (takes("tree", 4)) {
       scoring.tree_mask = binary_tree;
       if (dice_.one_in(2))
@@ -189,6 +238,13 @@ class Mixer {
     draw_scale(spec_.run.v_scale, scoring.v_scale);
   }
 
+  void draw_dropout() {
+    const bool is_refused = spec_.precision.value_or(kBf16).cache == kE4m3 ||
+                            spec_.dims.is_latent() || spec_.scoring.v_scale.value;
+    if (is_refused || !takes("dropout", 4)) return;
+    spec_.run.dropout = {dice_.among({0.1, 0.5}), Dropout::Key{spec_.seed, ~spec_.seed}};
+  }
+
   Dice dice_;
   Case spec_;
 };
@@ -196,6 +252,15 @@ class Mixer {
 }  // namespace
 
 Case random_mix(unsigned seed) { return Mixer(seed).draw(); }
+
+Case random_training(unsigned seed) { return Mixer(seed).draw_training(); }
+
+Cases random_cases(Case (*draw)(unsigned seed), int count) {
+  const char* setting = std::getenv("TRUNKLINE_TEST_SEEDS");
+  Cases cases(setting == nullptr ? count : std::stoi(setting));
+  for (unsigned seed = 0; seed < cases.size(); ++seed) cases[seed] = draw(seed);
+  return cases;
+}
 
 Case random_case(unsigned seed) {
   constexpr int kTrunkTokens = 512;  // long enough that any cost model shares it in decode

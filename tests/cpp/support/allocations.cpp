@@ -10,9 +10,11 @@
 namespace {
 
 std::atomic<std::int64_t> count;
+std::atomic<std::int64_t> all_bytes;
 
 void* counted(std::size_t bytes, std::size_t alignment) {
   ++count;
+  all_bytes += static_cast<std::int64_t>(bytes);
   void* memory = nullptr;
   if (posix_memalign(&memory, std::max(alignment, sizeof(void*)), bytes) != 0) {
     throw std::bad_alloc();
@@ -23,6 +25,7 @@ void* counted(std::size_t bytes, std::size_t alignment) {
 }  // namespace
 
 std::int64_t trunkline::test::allocations() { return count; }
+std::int64_t trunkline::test::allocated_bytes() { return all_bytes; }
 
 void* operator new(std::size_t bytes) { return counted(bytes, __STDCPP_DEFAULT_NEW_ALIGNMENT__); }
 void* operator new(std::size_t bytes, std::align_val_t alignment) {
@@ -30,6 +33,7 @@ void* operator new(std::size_t bytes, std::align_val_t alignment) {
 }
 void* operator new(std::size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
   ++count;
+  all_bytes += static_cast<std::int64_t>(bytes);
   return std::malloc(bytes);
 }
 void operator delete(void* memory) noexcept { std::free(memory); }

@@ -166,6 +166,10 @@ void Array::set_row(Index index, const std::vector<float>& values) const {
   for (std::int64_t& d = index[rank() - 1]; d < size(rank() - 1); ++d) set(index, values.at(d));
 }
 
+void Array::fill(double value) const {
+  for_each_index([&](const Index& at) { set(at, value); });
+}
+
 void Array::poison() const {
   for_each_index([&](const Index& at) {
     std::fill_n(&storage_->host[byte_offset(at)], size_of(dtype()), kPoison);

@@ -66,6 +66,7 @@ class Array {
   std::vector<float> row(Index index) const;
   void set_row(Index index, const std::vector<float>& values) const;
 
+  void fill(double value) const;
   void poison() const;
 
   /// Takes the whole storage of an array of the same shape and layout.

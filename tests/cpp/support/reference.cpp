@@ -5,6 +5,7 @@
 #include <limits>
 #include <sstream>
 
+#include "support/dropout.h"
 #include "support/number.h"
 
 namespace trunkline::test {
@@ -23,11 +24,12 @@ struct Row {
   std::vector<const float*> keys;
   std::vector<const float*> values;
   std::vector<double> biases;
+  std::vector<int> dropped;  ///< places in `keys`
   Dims dims;
   double scale = 1;  ///< with those of q and K
   double softcap = 0;
   double sink_logit = kNone;
-  double v_scale = 1;
+  double v_scale = 1;  ///< with dropout's gain
 };
 
 template <class Real>
@@ -127,6 +129,7 @@ State<Real> attend(const Row& row, const Arithmetic& in) {
   const Real of_all = of_keys + std::exp(sink - top_of_all);
   state.lse = top_of_all + std::log(of_all);
 
+  for (const int j : row.dropped) weights[j] = 0;
   in.weigh(row, weights, sum * (of_all / of_keys), state.out);
   for (Real& x : state.out) x *= static_cast<Real>(row.v_scale);
   return state;
@@ -192,7 +195,7 @@ class Values {
     row.scale = spec.run.scale.value_or(1 / std::sqrt(spec.dims.qk)) * q_scale * k_scale;
     row.softcap = spec.run.softcap;
     row.sink_logit = sinks.exists() ? sinks.get({head}) : kNone;
-    row.v_scale = v_scale;
+    row.v_scale = v_scale / (1 - spec.run.dropout.probability);
     const double slope = scenario_.slope(query.request, head);
     row.keys.reserve(positions.size());
     row.values.reserve(positions.size());
@@ -200,6 +203,9 @@ class Values {
     for (const int position : positions) {
       const Index at = scenario_.slot(query.request, position);
       const std::int64_t kv_row = (at[0] * scenario_.page_tokens + at[1]) * spec.heads.kv + kv_head;
+      if (!is_kept(spec.run.dropout, {query.request, head, query.position, position})) {
+        row.dropped.push_back(static_cast<int>(row.keys.size()));
+      }
       row.keys.push_back(&k_[kv_row * spec.dims.qk]);
       row.values.push_back(&v_[kv_row * spec.dims.v]);
       row.biases.push_back(-slope * std::abs(query.position - position));

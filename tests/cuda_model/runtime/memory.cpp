@@ -32,6 +32,7 @@ class Allocation : public std::enable_shared_from_this<Allocation> {
     }
     allocations[reinterpret_cast<uintptr_t>(data)] = this;
     ++counted.allocations;
+    counted.allocated_bytes += bytes;
   }
 
   Allocation(const Allocation&) = delete;

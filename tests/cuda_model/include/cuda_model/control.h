@@ -48,6 +48,7 @@ class ScopedMachine {
 struct Counts {
   int launches = 0;
   int allocations = 0;
+  size_t allocated_bytes = 0;
   int waits = 0;  ///< Synchronisations, copies to the host, and `cudaFree`.
 };
 
