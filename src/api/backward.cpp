@@ -123,8 +123,10 @@ void attention_backward(const Inputs& inputs, const Batch& batch, const Upstream
       check_arrays(inputs, upstream, gradients, run_options, purpose, arrays.size);
   problem.deterministic = options.deterministic;
   const int64_t tokens = api::count_query_tokens(arrays, problem.shape).value_or(purpose.q_tokens);
-  require(tokens == purpose.q_tokens, "q has ", purpose.q_tokens,
-          " tokens, but the other arguments give ", tokens, ". Pass those of the forward call.");
+  // As for a plan with a capacity, q may be padded past the end of its offsets.
+  require(batch.cu_seqlens_q ? tokens <= purpose.q_tokens : tokens == purpose.q_tokens, "q has ",
+          purpose.q_tokens, " tokens, but the other arguments give ", tokens,
+          ". Pass those of the forward call.");
 
   std::vector<Sequence> sequences;
   if (arrays.is_on_host()) sequences = read_on_host(arrays, purpose.settings);
