@@ -1,6 +1,6 @@
 """Exact attention over a paged KV cache that reads each shared page once."""
 
-from trunkline._attention import attention, paged_attention
+from trunkline._attention import attention, attention_backward, paged_attention
 from trunkline._core import (
     CacheFullError,
     GpuInfo,
@@ -29,6 +29,7 @@ __all__ = [
     "__version__",
     "append",
     "attention",
+    "attention_backward",
     "force_fallback",
     "info",
     "merge",

@@ -9,6 +9,8 @@ The public calls gather their arguments in plain tuples, which cost least:
     scoring   scale, softcap, alibi_slopes, sink_logits, tree_mask, q_scale, k_scale, v_scale
     new       k, v, k_rope, rotary; or None if no array of them is given
     rotary    rotary_cos, rotary_sin, rotary_interleaved, positions
+    dropout   probability, key; or None for none
+    upstream  out, lse, d_out, d_lse
 """
 
 from numbers import Real
@@ -106,6 +108,12 @@ def run_options(scoring: Group) -> Group:
         export_scale("k_scale", k_scale),
         export_scale("v_scale", v_scale),
     )
+
+
+def dropout(probability: float, key: Array) -> Group:
+    """One more entry for the run options."""
+    is_pair = isinstance(key, list | tuple)
+    return probability, tuple(key) if is_pair else export("dropout_key", key)
 
 
 def export_scale(name: str, scale: Scale) -> object:

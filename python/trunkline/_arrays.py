@@ -129,8 +129,16 @@ def refuse_gradient(torch: Any, name: str) -> None:
     """For a tensor that requires grad, which is harmless while grad mode is off."""
     if torch.is_grad_enabled():
         raise ValueError(
-            f"{name} requires grad, but this call has no backward pass. "
+            f"{name} requires grad, but this call has no backward pass for it. "
             f"Use torch.no_grad() or torch.inference_mode(), or pass {name}.detach()."
+        )
+
+
+def refuse_tangent(torch: Any, name: str, tensor: Array) -> None:
+    if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        raise ValueError(
+            f"{name} has a tangent, but trunkline has no forward-mode differentiation. "
+            f"Differentiate backward, or pass {name}.detach()."
         )
 
 
@@ -139,10 +147,13 @@ class _Torch(_NativeKind):
         self._torch = torch
         # Tensor.__dlpack__ is written in Python, and takes ten times as long.
         self._to_dlpack = torch.utils.dlpack.to_dlpack
+        self._forward_ad = torch.autograd.forward_ad
 
     def export(self, name: str, array: Array) -> object:
         if array.requires_grad:
             refuse_gradient(self._torch, name)
+        if self._forward_ad._current_level >= 0:
+            refuse_tangent(self._torch, name, array)
         if array.is_neg():
             raise ValueError(f"{name} is negated lazily. Pass {name}.resolve_neg().")
         try:

@@ -1,8 +1,9 @@
-"""Attention in one call, which plans and runs."""
+"""Attention in one call, which plans and runs, and its gradients."""
 
 from trunkline._arguments import Scale, gather_new
 from trunkline._arrays import Array
-from trunkline._tracing import calls_for
+from trunkline._tracing import calls_for, differentiable_calls_for
+from trunkline._training import autocast, draw_key
 
 
 def paged_attention(
@@ -169,6 +170,9 @@ def attention(
     q_scale: Scale = None,
     k_scale: Scale = None,
     v_scale: Scale = None,
+    dropout: float = 0.0,
+    dropout_key: tuple[int, int] | Array | None = None,
+    deterministic: bool = False,
     out: Array | None = None,
     lse: Array | None = None,
     return_lse: bool = False,
@@ -177,6 +181,9 @@ def attention(
 
     Masks align the last query of a sequence with its last key. Options that are not listed here,
     the result and the errors are as in `paged_attention`.
+
+    PyTorch's autograd differentiates the output and the LSE in q, k, v and `sink_logits`. Under
+    autocast, q, k and v are first converted to its dtype.
 
     Args:
         q: [batch, seq_q, q_heads, qk_dim]; with `cu_seqlens_q`, [total_q, q_heads, qk_dim].
@@ -187,11 +194,72 @@ def attention(
         seqused_q, seqused_k: [batch], how many of a sequence's tokens are real.
         left_pad: [batch], how many of a sequence's keys come before its first.
         batch_index: [batch], each sequence's row of k and v, which may then have any number.
+        dropout: The probability with which each weight is dropped after the softmax.
+        dropout_key: (seed, offset), or an int64 array of them on q's device. The same key drops the
+            same weights. None: drawn from PyTorch's generator for q's device.
+        deterministic: Whether the gradients have the same bits on every run, as the results do.
+            `torch.use_deterministic_algorithms` turns it on too.
     """
-    layer = q, k, v, q_rope, k_rope
+    layer = autocast((q, k, v, q_rope, k_rope))
     tables = None, seqused_k, cu_seqlens_q, None, cu_seqlens_k, seqused_q, left_pad, batch_index
     mask = causal, window, sink_tokens, attention_chunk
     choices = *mask, share, num_splits, pack_gqa, batch_invariant, sm_margin
     scoring = scale, softcap, alibi_slopes, sink_logits, tree_mask, q_scale, k_scale, v_scale
     results = out, lse, return_lse
-    return calls_for(q).attention(layer, tables, choices, workspace, scoring, results)
+    dropping = None
+    if dropout != 0:
+        dropping = dropout, draw_key(q) if dropout_key is None else dropout_key
+    calls = differentiable_calls_for(q, k, v, sink_logits)
+    return calls.attention(
+        layer, tables, choices, workspace, scoring, results, dropping, deterministic
+    )
+
+
+def attention_backward(
+    q: Array,
+    k: Array,
+    v: Array,
+    out: Array,
+    lse: Array,
+    d_out: Array,
+    d_lse: Array | None = None,
+    *,
+    cu_seqlens_q: Array | None = None,
+    cu_seqlens_k: Array | None = None,
+    seqused_q: Array | None = None,
+    seqused_k: Array | None = None,
+    left_pad: Array | None = None,
+    causal: bool = False,
+    window: tuple[int, int] = (-1, -1),
+    sink_tokens: int = 0,
+    attention_chunk: int = 0,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    alibi_slopes: Array | None = None,
+    sink_logits: Array | None = None,
+    dropout: float = 0.0,
+    dropout_key: tuple[int, int] | Array | None = None,
+    deterministic: bool = False,
+) -> tuple[Array, ...]:
+    """The gradients of `attention`, for callers without autograd.
+
+    Args:
+        q, k, v, and the options: Those of the forward call, with head dims up to 256.
+        out, lse: What that call returned.
+        d_out, d_lse: The gradients of the loss with respect to them. None is zero.
+
+    Returns:
+        (d_q, d_k, d_v), and then d_sink_logits if `sink_logits` is given. Tokens that belong to no
+        sequence get zeros.
+    """
+    if dropout != 0 and dropout_key is None:
+        raise ValueError(f"dropout is {dropout}, but dropout_key is None. Pass the forward call's.")
+    layer, upstream = (q, k, v, None, None), (out, lse, d_out, d_lse)
+    tables = None, seqused_k, cu_seqlens_q, None, cu_seqlens_k, seqused_q, left_pad, None
+    choices = causal, window, sink_tokens, attention_chunk, False, 0, None, False, 0
+    scoring = scale, softcap, alibi_slopes, sink_logits, None, None, None, None
+    dropping = None if dropout == 0 else (dropout, dropout_key)
+    calls = calls_for(q)
+    return tuple(
+        calls.attention_backward(layer, upstream, tables, choices, scoring, dropping, deterministic)
+    )

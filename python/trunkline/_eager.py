@@ -5,6 +5,7 @@
 
 from __future__ import annotations  # or each call would evaluate those of its inner functions
 
+import sys
 from collections.abc import Callable
 
 from trunkline import _arguments, _core
@@ -13,8 +14,10 @@ from trunkline._arrays import (
     FLOAT8,
     KINDS,
     Array,
+    dtype_of,
     export,
     export_indices,
+    export_optional,
     mark_written,
     shape_of,
 )
@@ -72,6 +75,12 @@ def attend(
     return _with_outputs(fill, "q", q, shape, results)
 
 
+def _with_dropout(run_options: Group, dropout: Group | None) -> Group:
+    if dropout is None or dropout[0] == 0:
+        return run_options
+    return *run_options, _arguments.dropout(*dropout)
+
+
 def paged_attention(
     layer: Group,
     new: Group | None,
@@ -80,10 +89,11 @@ def paged_attention(
     workspace: Array | None,
     scoring: Group,
     results: Group,
+    dropout: Group | None = None,
 ) -> Array:
     def call(inputs: Group, outputs: Group, run_options: Group) -> None:
         batch, options = _arguments.batch(tables), _arguments.plan_options(choices, None, workspace)
-        stream = _arguments.stream(layer[0])
+        stream, run_options = _arguments.stream(layer[0]), _with_dropout(run_options, dropout)
         _core.paged_attention(inputs, batch, outputs, options, run_options, stream)
 
     return attend(call, layer, new, scoring, results)
@@ -96,9 +106,48 @@ def attention(
     workspace: Array | None,
     scoring: Group,
     results: Group,
+    dropout: Group | None,
+    deterministic: bool = False,
 ) -> Array:
     with DENSE_NAMES:
-        return paged_attention(layer, None, tables, choices, workspace, scoring, results)
+        return paged_attention(layer, None, tables, choices, workspace, scoring, results, dropout)
+
+
+def attention_backward(
+    layer: Group,
+    upstream: Group,
+    tables: Group,
+    choices: Group,
+    scoring: Group,
+    dropout: Group | None,
+    deterministic: bool,
+) -> Group:
+    q, k, v, _, _ = layer
+    out, lse, d_out, d_lse = upstream
+    kind, torch = KINDS[type(q)], sys.modules.get("torch")
+    if torch is not None and torch.are_deterministic_algorithms_enabled():
+        deterministic = True
+
+    def empty_like(name: str, array: Array | None) -> Array | None:
+        if array is None:
+            return None
+        return kind.empty("q", q, shape_of(name, array), dtype_of(name, array))
+
+    with DENSE_NAMES:
+        inputs, run_options = _arguments.inputs(layer), _arguments.run_options(scoring)
+        given = export("out", out), export("lse", lse), export("d_out", d_out)
+        gradients = list(map(empty_like, ("q", "k", "v", "sink_logits"), (q, k, v, scoring[3])))
+        _core.attention_backward(
+            inputs,
+            _arguments.batch(tables),
+            (*given, export_optional("d_lse", d_lse)),
+            tuple(export_optional("a gradient", gradient) for gradient in gradients),
+            _arguments.plan_options(choices, None, None),
+            _with_dropout(run_options, dropout),
+            deterministic,
+            _arguments.stream(q),
+        )
+    return tuple(kind.finish(q, gradient) for gradient in gradients if gradient is not None)
 
 
 def run(

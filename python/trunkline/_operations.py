@@ -1,24 +1,62 @@
 """The calls that need no plan."""
 
+import sys
+
+import numpy as np
+
 from trunkline._arguments import Scale
 from trunkline._arrays import Array
-from trunkline._tracing import calls_for
+from trunkline._tracing import calls_for, differentiable_calls_for, is_tensor
 
 
 def merge(outs: Array, lses: Array, *, out: Array | None = None) -> tuple[Array, Array]:
     """Combines attention over disjoint sets of keys into attention over their union.
 
+    PyTorch's autograd differentiates both results in `outs` and `lses`.
+
     Args:
-        outs: [parts, tokens, heads, dim].
-        lses: float32 [parts, tokens, heads], in natural log. A part with an infinite LSE is
-            empty, and its output is ignored.
+        outs: [parts, tokens, heads, dim], or a list of the parts, which is then stacked. Here and
+            below, [batch, seq] may stand for [tokens].
+        lses: float32 [parts, tokens, heads], or a list, in natural log. A part with an infinite LSE
+            is empty: its output is ignored, and its gradients are zero.
         out: Where to write the result, in any floating dtype. None: a new array like `outs`.
 
     Returns:
         (out [tokens, heads, dim], lse [tokens, heads]).
     """
-    result, lse = calls_for(outs).merge(outs, lses, (out, None, True))
+    outs, lses = _stacked("outs", outs), _stacked("lses", lses)
+    if getattr(outs, "ndim", None) == 5 and hasattr(lses, "reshape"):
+        return _merge_sequences(outs, lses, out)
+    result, lse = differentiable_calls_for(outs, lses).merge(outs, lses, (out, None, True))
     return result, lse
+
+
+def _stacked(name: str, parts: Array) -> Array:
+    if not isinstance(parts, (list, tuple)):
+        return parts
+    library = sys.modules["torch"] if parts and is_tensor(parts[0]) else np
+    kind = np.ndarray if library is np else library.Tensor
+    if not parts or not all(isinstance(x, kind) and x.shape == parts[0].shape for x in parts):
+        raise TypeError(
+            f"{name} is a list, but not of one or more PyTorch tensors or NumPy arrays of one "
+            "shape. Give such a list, or stack the parts first."
+        )
+    return library.stack(parts)
+
+
+def _merge_sequences(outs: Array, lses: Array, out: Array | None) -> tuple[Array, Array]:
+    parts, batch, seq, heads, dim = shape = tuple(outs.shape)
+    for name, array, needed in (("lses", lses, shape[:-1]), ("out", out, shape[1:])):
+        if array is not None and tuple(array.shape) != needed:
+            raise ValueError(f"{name} has shape {list(array.shape)}. Give it {list(needed)}.")
+    rows = batch * seq, heads
+    flat = None if out is None else out.reshape(*rows, dim)
+    result, lse = merge(outs.reshape(parts, *rows, dim), lses.reshape(parts, *rows), out=flat)
+    result, lse = result.reshape(shape[1:]), lse.reshape(shape[1:-1])
+    if out is None:
+        return result, lse
+    out[...] = result  # which does nothing unless `reshape` had to copy
+    return out, lse
 
 
 def append(

@@ -1,6 +1,6 @@
 """The operators, `torch.ops.trunkline.*`.
 
-Every operator writes into tensors that it is given and returns nothing. The results are allocated
+Each of these writes into tensors that it is given and returns nothing. The results are allocated
 by traced code, as eager code allocates them, so their shapes, strides and dtypes cannot differ.
 
 Caches are often views. PyTorch rebuilds a view that an operator writes to from its storage offset,
@@ -39,7 +39,7 @@ def _join_scales(members: Group) -> Group:
 
 # The groups of `_arguments`, in a schema's words.
 _LAYER = "Tensor q", "Tensor k_cache", "Tensor v_cache", "Tensor? q_rope", "Tensor? k_rope_cache"
-_TABLES = (
+TABLES = (
     *(f"Tensor? {name}" for name in _arguments.BATCH_NAMES[:4]),
     *_optional(*_arguments.BATCH_NAMES[4:]),
 )
@@ -50,7 +50,7 @@ _SCORING = (
     *_optional("alibi_slopes", "sink_logits", "tree_mask"),
     *_scales("q_scale", "k_scale", "v_scale"),
 )
-_CHOICES = (
+CHOICES = (
     "bool causal",
     "SymInt[] window",
     "SymInt sink_tokens=0",
@@ -61,6 +61,7 @@ _CHOICES = (
     "bool batch_invariant",
     "SymInt sm_margin",
 )
+DROPOUT = "float dropout=0.0", "Tensor? dropout_key=None"
 _ROTARY = (
     *_optional("rotary_cos", "rotary_sin"),
     "bool rotary_interleaved=False",
@@ -72,7 +73,7 @@ _WRITTEN_CACHES = "Tensor(k!) k_cache", "Tensor(v!) v_cache"
 # that the compiler can neither reorder, merge nor drop them.
 _HANDLE = "Tensor(h!) handle"
 
-_ONE_CALL = _LAYER, _TABLES, _OUTPUTS, _SCORING, _CHOICES, "Tensor(w!)? workspace"
+_ONE_CALL = _LAYER, TABLES, _OUTPUTS, _SCORING, CHOICES, "Tensor(w!)? workspace"
 _RUN = _HANDLE, _LAYER, _OUTPUTS, _SCORING
 
 torch.library.define("trunkline::_hide_view", "(Tensor k, Tensor(v) v) -> Tensor(v)", lib=library)
@@ -103,9 +104,11 @@ def _paged_attention(
     choices: Group,
     workspace: Tensor | None,
     new: Group | None = None,
+    dropout: Group | None = None,
 ) -> None:
+    scoring, results = _scoring(scoring), (*outputs, False)
     _eager.paged_attention(
-        _layer(layer), _new(new), tables, choices, workspace, _scoring(scoring), (*outputs, False)
+        _layer(layer), _new(new), tables, choices, workspace, scoring, results, dropout
     )
 
 
@@ -113,10 +116,11 @@ paged_attention = operator("paged_attention", *_ONE_CALL)(_paged_attention)
 paged_attention_unseen = operator("_paged_attention_unseen", *_ONE_CALL, _NEW)(_paged_attention)
 
 
-@operator("attention", *_ONE_CALL)
+@operator("attention", *_ONE_CALL, DROPOUT)
 def attention(*groups: Any) -> None:
+    *call, dropout = groups
     with DENSE_NAMES:
-        _paged_attention(*groups)
+        _paged_attention(*call, dropout=dropout)  # type: ignore[misc]
 
 
 def _run(
@@ -130,7 +134,7 @@ run = operator("run", *_RUN, tags=NEVER_RECORD)(_run)
 run_unseen = operator("_run_unseen", *_RUN, _NEW, tags=NEVER_RECORD)(_run)
 
 
-@operator("update", _HANDLE, _TABLES, tags=NEVER_RECORD)
+@operator("update", _HANDLE, TABLES, tags=NEVER_RECORD)
 def update(handle: Tensor, tables: Group) -> None:
     entry = _handles.find(handle)
     entry.plan.update(_arguments.batch(tables), entry.stream())

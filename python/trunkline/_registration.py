@@ -3,16 +3,17 @@
 import ast
 from collections.abc import Callable
 from itertools import islice
+from typing import Any
 
 import torch
 
 if torch.__version__ < "2.6":
     raise ImportError(
         f"PyTorch is {torch.__version__}, whose compiler loses an operator's writes to views. "
-        "Install 2.6 or later, or call trunkline outside torch.compile."
+        "Install 2.6 or later, or call trunkline outside torch.compile and without gradients."
     )
 
-_Function = Callable[..., None]
+_Function = Callable[..., Any]
 
 library = torch.library.Library("trunkline", "DEF")  # type: ignore[no-untyped-call]
 
@@ -34,11 +35,14 @@ def operator(
     *parameters: str | tuple[str, ...],
     tags: tuple[torch.Tag, ...] = (),
     decomposition: _Function | None = None,
+    returns: str = "()",
+    fake: _Function | None = None,
 ) -> Callable[[_Function], _Function]:
     """Turns a kernel into a function that calls the operator `name`.
 
     Both have one argument for each of `parameters`: a value, or a group's tuple. So has the
-    `decomposition`, which the compiler traces in the operator's place.
+    `decomposition`, which the compiler traces in the operator's place, and the `fake`, which makes
+    empty results of the types in `returns`.
     """
     groups = [(each,) if isinstance(each, str) else each for each in parameters]
     members = [member for group in groups for member in group]
@@ -47,10 +51,10 @@ def operator(
     defaults = [ast.literal_eval(member.partition("=")[2] or "None") for member in members]
 
     def regrouped(function: _Function) -> _Function:
-        def regroup(*arguments: object) -> None:
+        def regroup(*arguments: object) -> Any:
             given = dict(zip(order, arguments, strict=False))  # PyTorch drops trailing defaults
             rest = (given.get(index, default) for index, default in enumerate(defaults))
-            function(
+            return function(
                 *[
                     next(rest) if isinstance(each, str) else tuple(islice(rest, len(each)))
                     for each in parameters
@@ -62,19 +66,19 @@ def operator(
     def register(kernel: _Function) -> _Function:
         path, schema = f"trunkline::{name}", ", ".join(members[index] for index in order)
         all_tags = (torch.Tag.pt2_compliant_tag, *_KEEP_STRIDES, *tags)
-        torch.library.define(path, f"({schema}) -> ()", lib=library, tags=all_tags)
+        torch.library.define(path, f"({schema}) -> {returns}", lib=library, tags=all_tags)
         torch.library.impl(path, ("cpu", "cuda"), regrouped(kernel), lib=library)
-        torch.library.register_fake(path, lambda *_: None, lib=library)
+        torch.library.register_fake(path, regrouped(fake) if fake else lambda *_: None, lib=library)
         if decomposition is not None:
             key = "CompositeImplicitAutograd"
             torch.library.impl(path, key, regrouped(decomposition), lib=library)
         registered = getattr(torch.ops.trunkline, name)
 
-        def call(*arguments: object) -> None:
+        def call(*arguments: object) -> Any:
             values: list[object] = []
             for argument in arguments:
                 values += argument if isinstance(argument, tuple) else (argument,)
-            registered(*[values[index] for index in order])
+            return registered(*[values[index] for index in order])
 
         return call
 

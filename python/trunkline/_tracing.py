@@ -36,6 +36,13 @@ def fallback() -> Any:
     return _fallback
 
 
+def differentiable() -> Any:
+    """The module that has some functions of `_eager`, for autograd to differentiate."""
+    from trunkline import _differentiable  # which imports PyTorch
+
+    return _differentiable
+
+
 def untraced(function: Callable[..., _Result], *arguments: object) -> _Result:
     """For calls that no operator stands for. torch.compile breaks its graph around them."""
     # Not `is_traced`: Dynamo may run this frame as it is, and still trace those that it calls.
@@ -53,3 +60,13 @@ def calls_for(array: Array) -> Any:
     if needs_fallback(array):
         return fallback()
     return traced() if is_traced() else _eager
+
+
+def differentiable_calls_for(*inputs: Array) -> Any:
+    """`differentiable()` if one of these needs a gradient, or else the calls for the first."""
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.is_grad_enabled():
+        for array in inputs:
+            if isinstance(array, torch.Tensor) and array.requires_grad:
+                return differentiable()
+    return calls_for(inputs[0])

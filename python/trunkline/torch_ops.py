@@ -1,8 +1,8 @@
 """The calls as PyTorch operators, `torch.ops.trunkline.*`. Importing this module registers them.
 
 The public calls come here by themselves while PyTorch traces them, in place of the functions of
-`_eager` with the same names. Eager calls never do, since the dispatcher takes longer than a small
-call.
+`_eager` with the same names. Eager calls without gradients never do, since the dispatcher takes
+longer than a small call.
 """
 
 from __future__ import annotations  # PyTorch cannot trace the `|` in those of inner functions
@@ -10,13 +10,13 @@ from __future__ import annotations  # PyTorch cannot trace the `|` in those of i
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from trunkline import _operators
+from trunkline import _differentiable, _gradient_operators, _operands, _operators
 from trunkline._arguments import Group
-from trunkline._arrays import Array, refuse_gradient
+from trunkline._arrays import Array
+from trunkline._operands import refuse_gradients
 from trunkline._pooled_inputs import pin_offsets
 
 __all__: list[str] = []
@@ -24,46 +24,27 @@ __all__: list[str] = []
 _LAYER_NAMES = "q", "k_cache", "v_cache", "q_rope", "k_rope_cache"
 
 
-def _refuse_gradients(names: Sequence[str], values: Sequence[object]) -> None:
-    """A compiled graph runs with grad mode off, where the kernel's own check would pass."""
-    for index, name in enumerate(names):
-        value = values[index]
-        if isinstance(value, Tensor) and value.requires_grad:
-            refuse_gradient(torch, name)
-
-
-def _indices(indices: Array | None) -> Tensor | None:
-    if indices is None or isinstance(indices, Tensor):
-        return indices
-    tensor = torch.as_tensor(indices, device="cpu")
-    return tensor if tensor.numel() else tensor.long()
-
-
-def _tables(tables: Group) -> Group:
-    return tuple(_indices(array) for array in tables)
-
-
-def _unboxed(value: object) -> object:
-    """Dynamo takes a NumPy number, such as 1 / np.sqrt(dim), for an array."""
-    return float(value) if isinstance(value, (np.ndarray, np.generic)) and not value.ndim else value
-
-
 def _scales(scales: Group) -> Group:
     """Their arrays, and then their numbers."""
-    scales = tuple(_unboxed(scale) for scale in scales)
+    scales = tuple(_operands.unboxed(scale) for scale in scales)
     arrays = [None if isinstance(scale, (int, float)) else scale for scale in scales]
     return *arrays, *[scale if isinstance(scale, (int, float)) else 1.0 for scale in scales]
 
 
 def _scoring(scoring: Group) -> Group:
     names = "alibi_slopes", "sink_logits", "tree_mask", "q_scale", "k_scale", "v_scale"
-    _refuse_gradients(names, scoring[2:])
-    return _unboxed(scoring[0]), _unboxed(scoring[1]), *scoring[2:-3], *_scales(scoring[-3:])
+    refuse_gradients(names, scoring[2:])
+    return (
+        _operands.unboxed(scoring[0]),
+        _operands.unboxed(scoring[1]),
+        *scoring[2:-3],
+        *_scales(scoring[-3:]),
+    )
 
 
 def _rotary(rotary: Group) -> Group:
-    _refuse_gradients(("rotary_cos", "rotary_sin"), rotary)
-    return *rotary[:3], _indices(rotary[3])
+    refuse_gradients(("rotary_cos", "rotary_sin"), rotary)
+    return *rotary[:3], _operands.indices(rotary[3])
 
 
 def _stand_in(tensor: Tensor | None) -> Tensor | None:
@@ -79,7 +60,7 @@ def _with_outputs(
     call: Callable[[Group], None], like: Tensor, shape: Sequence[int], results: Group
 ) -> Any:
     given_out, given_lse, return_lse = results
-    _refuse_gradients(("out", "lse"), results)
+    refuse_gradients(("out", "lse"), results)
     out, lse = _stand_in(given_out), _stand_in(given_lse)
     if out is None:
         is_float8 = like.dtype == torch.float8_e4m3fn
@@ -104,7 +85,7 @@ def _attend(
 ) -> Any:
     """`call` takes the layer, the outputs, the scoring, and the new tokens or None."""
     scoring = _scoring(scoring)
-    _refuse_gradients(_LAYER_NAMES, layer)
+    refuse_gradients(_LAYER_NAMES, layer)
     q, k_cache, v_cache, q_rope, k_rope_cache = layer
     hidden = q, k_cache, _hide_view(k_cache, v_cache), q_rope, k_rope_cache
 
@@ -112,7 +93,7 @@ def _attend(
         if new is None:
             call(hidden, outputs, scoring, None)
             return
-        _refuse_gradients(("k", "v", "k_rope"), new)
+        refuse_gradients(("k", "v", "k_rope"), new)
         k, v, k_rope, rotary = new
         pin_offsets(k_cache)
         pin_offsets(v_cache if k_rope_cache is None else k_rope_cache)
@@ -135,7 +116,7 @@ def paged_attention(
     results: Group,
 ) -> Any:
     def call(layer: Group, outputs: Group, scoring: Group, new: Group | None) -> None:
-        groups = layer, _tables(tables), outputs, scoring, choices, _stand_in(workspace)
+        groups = layer, _operands.tables(tables), outputs, scoring, choices, _stand_in(workspace)
         if new is None:
             _operators.paged_attention(*groups)
         else:
@@ -151,13 +132,32 @@ def attention(
     workspace: Tensor | None,
     scoring: Group,
     results: Group,
+    dropout: Group | None,
+    deterministic: bool,
 ) -> Any:
     def call(layer: Group, outputs: Group, scoring: Group, new: Group | None) -> None:
-        groups = layer, _tables(tables), outputs, scoring, choices, _stand_in(workspace)
-        _operators.attention(*groups)
+        groups = layer, _operands.tables(tables), outputs, scoring, choices, _stand_in(workspace)
+        _operators.attention(*groups, _operands.dropout(dropout, layer[0]))
 
-    _refuse_gradients(("q", "k", "v", "q_rope", "k_rope"), layer)
+    refuse_gradients(("q", "k", "v", "q_rope", "k_rope"), layer)
     return _attend(call, layer, None, scoring, results)
+
+
+def attention_backward(
+    layer: Group,
+    upstream: Group,
+    tables: Group,
+    choices: Group,
+    scoring: Group,
+    dropout: Group | None,
+    deterministic: bool,
+) -> Any:
+    refuse_gradients(("q", "k", "v"), layer)
+    refuse_gradients(("out", "lse", "d_out", "d_lse"), upstream)
+    refuse_gradients(("alibi_slopes", "sink_logits"), scoring[2:])
+    groups = _differentiable.operands(layer, tables, choices, scoring, dropout)
+    gradients = _gradient_operators.attention_backward(upstream, *groups, deterministic)
+    return gradients[:3] if scoring[3] is None else gradients
 
 
 def run(handle: Tensor, layer: Group, new: Group | None, scoring: Group, results: Group) -> Any:
@@ -171,26 +171,26 @@ def run(handle: Tensor, layer: Group, new: Group | None, scoring: Group, results
 
 
 def update(handle: Tensor, tables: Group) -> None:
-    _operators.update(handle, _tables(tables))
+    _operators.update(handle, _operands.tables(tables))
 
 
 def merge(outs: Tensor, lses: Tensor, results: Group) -> Any:
     def fill(outputs: Group) -> None:
         _operators.merge(outs, lses, outputs)
 
-    _refuse_gradients(("outs", "lses"), (outs, lses))
+    refuse_gradients(("outs", "lses"), (outs, lses))
     return _with_outputs(fill, outs, outs.shape[1:], results)
 
 
 def append(new: Group, caches: Group, slots: Array, scales: Group, rotary: Group) -> None:
-    _refuse_gradients(("k", "v", "k_cache", "v_cache", "k_scale", "v_scale"), new + caches + scales)
+    refuse_gradients(("k", "v", "k_cache", "v_cache", "k_scale", "v_scale"), new + caches + scales)
     pin_offsets(caches[0])
     pin_offsets(caches[1])
-    _operators.append(new, caches, _indices(slots), _scales(scales), _rotary(rotary))
+    _operators.append(new, caches, _operands.indices(slots), _scales(scales), _rotary(rotary))
 
 
 def rotate(x: Tensor, rotary: Group, out: Tensor | None) -> Any:
-    _refuse_gradients(("x", "out"), (x, out))
+    refuse_gradients(("x", "out"), (x, out))
     result = _stand_in(x if out is None else out)
     _operators.rotate(x, result, _rotary(rotary))
     return _finish(result, out)

@@ -450,15 +450,13 @@ def test_errors_arrive_and_no_gradient_is_dropped():
         function(*batch)
 
 
-@pytest.mark.parametrize("argument", ["v", "sink_logits"])
-def test_attention_keeps_its_own_names_and_drops_no_gradient(argument):
-    arguments = {name: draw(1, 3, 2, 8) for name in "qkv"} | {"sink_logits": draw(2)}
+def test_attention_keeps_its_own_names_and_drops_no_gradient():
+    arguments = {name: draw(1, 3, 2, 8) for name in "qkv"}
     function = torch.compile(lambda arguments: tl.attention(**arguments), backend="aot_eager")
     with pytest.raises(ValueError, match=r"seqused_k\[0\] is 4"):
         function(arguments | {"seqused_k": [4]})
-    arguments[argument].requires_grad_()
-    with pytest.raises(ValueError, match=f"{argument} requires grad"):
-        function(arguments)
+    with pytest.raises(ValueError, match="alibi_slopes requires grad"):
+        function(arguments | {"alibi_slopes": torch.ones(2, requires_grad=True)})
 
 
 def test_a_model_can_be_exported():

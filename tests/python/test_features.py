@@ -271,7 +271,6 @@ def test_a_mistake_is_named_and_nothing_is_written(name):
         ("k", K.double()),
         ("v", V.float()),
         ("v", V.transpose(1, 3).contiguous().transpose(1, 3)),
-        ("v", V.clone().requires_grad_()),
         ("seqused_k", [1, 2, KEYS + 1]),
         ("k_rope", K),
     ],

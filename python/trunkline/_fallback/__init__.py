@@ -8,7 +8,15 @@ from trunkline._fallback.plan import FallbackPlan
 from trunkline._tracing import untraced
 from trunkline._wording import DENSE_NAMES
 
-__all__ = ["FallbackPlan", "append", "attention", "merge", "paged_attention", "rotate"]
+__all__ = [
+    "FallbackPlan",
+    "append",
+    "attention",
+    "attention_backward",
+    "merge",
+    "paged_attention",
+    "rotate",
+]
 
 
 def paged_attention(
@@ -31,9 +39,17 @@ def attention(
     workspace: Array | None,
     scoring: Group,
     results: Group,
+    dropout: Group | None,
+    deterministic: bool,
 ) -> Array:
+    if dropout is not None:
+        raise refusal("dropout", "Leave it at 0.")
     with DENSE_NAMES:
         return paged_attention(layer, None, tables, choices, workspace, scoring, results)
+
+
+def attention_backward(*groups: object) -> Group:
+    raise refusal("attention_backward", "Train with scaled_dot_product_attention.")
 
 
 def merge(outs: Array, lses: Array, results: Group) -> Array:
