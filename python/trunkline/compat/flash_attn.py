@@ -1,7 +1,7 @@
-"""FlashAttention-2's forward pass, with its signatures. Importing this imports PyTorch.
+"""FlashAttention-2's functions, with their signatures. Importing this imports PyTorch.
 
 An LSE is float32 in natural log, (batch, heads, seqlen_q) or with offsets (heads, total_q). A query
-that sees no key gives zeros and +inf. Dropout, and a backward pass through any result, raise.
+that sees no key gives zeros and +inf. Gradients flow through the output and the LSE.
 """
 
 from collections.abc import Sequence
@@ -11,9 +11,10 @@ from typing import Any
 from torch import Tensor
 
 from trunkline.compat._flash.attention import Options, Pages, attend
+from trunkline.compat._flash.dropout import dropout_keywords, signed_weights
 from trunkline.compat._flash.kvcache import NewTokens, attend_to_cache
 from trunkline.compat._flash.slots import Cache
-from trunkline.compat._flash.tokens import count_tokens, locate
+from trunkline.compat._flash.tokens import Packing, count_tokens, locate
 from trunkline.compat._refusal import refuse_for
 
 __all__ = [
@@ -43,17 +44,18 @@ def flash_attn_func(
     """Attention over dense (batch, seqlen, heads, dim) tensors.
 
     Args:
-        dropout_p: Must be 0.
+        dropout_p: Seeded from PyTorch's generator for q's device.
         alibi_slopes: float32 (heads) or (batch, heads).
-        deterministic: No effect, since the same inputs always give the same bits.
+        deterministic: Whether the gradients have the same bits on every run.
 
     Returns:
         out, or with `return_attn_probs` (out, lse, S_dmask). Without dropout, the last is empty.
+        With it, that holds the softmax, negated where a weight was dropped.
     """
     options = _options(
-        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
+        softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     )
-    return _dense(q, k, v, options)
+    return _dense(q, k, v, options, dropout_p)
 
 
 def flash_attn_kvpacked_func(
@@ -70,10 +72,10 @@ def flash_attn_kvpacked_func(
 ) -> Any:
     """`flash_attn_func` for kv of (batch, seqlen, 2, heads, dim)."""
     options = _options(
-        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
+        softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     )
     k, v = _unpack("kv", kv, 2)
-    return _dense(q, k, v, options)
+    return _dense(q, k, v, options, dropout_p)
 
 
 def flash_attn_qkvpacked_func(
@@ -89,10 +91,10 @@ def flash_attn_qkvpacked_func(
 ) -> Any:
     """`flash_attn_func` for qkv of (batch, seqlen, 3, heads, dim)."""
     options = _options(
-        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
+        softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     )
     q, k, v = _unpack("qkv", qkv, 3)
-    return _dense(q, k, v, options)
+    return _dense(q, k, v, options, dropout_p)
 
 
 def flash_attn_varlen_func(
@@ -118,12 +120,13 @@ def flash_attn_varlen_func(
     Args:
         cu_seqlens_q, cu_seqlens_k: (batch + 1), where each request starts.
         block_table: (batch, max_pages). With it, k and v are (pages, page_size, heads, dim), and
-            the pages that requests share are read only once.
+            the pages that requests share are read only once. There is then no dropout or backward.
     """
     options = _options(
-        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
+        softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     )
-    return _varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_k, options, block_table)
+    packing = Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    return _varlen(q, k, v, packing, options, dropout_p, block_table)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -144,10 +147,11 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func` for kv of (total, 2, heads, dim)."""
     options = _options(
-        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
+        softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     )
     k, v = _unpack("kv", kv, 2)
-    return _varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_k, options)
+    packing = Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    return _varlen(q, k, v, packing, options, dropout_p)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -165,10 +169,11 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func` for qkv of (total, 3, heads, dim)."""
     options = _options(
-        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
+        softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     )
     q, k, v = _unpack("qkv", qkv, 3)
-    return _varlen(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, options)
+    packing = Packing(cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
+    return _varlen(q, k, v, packing, options, dropout_p)
 
 
 def flash_attn_with_kvcache(
@@ -222,17 +227,22 @@ def flash_attn_with_kvcache(
 
 
 def _options(
-    dropout_p: float,
     softmax_scale: float | None,
     causal: bool,
     window_size: Sequence[int],
     softcap: float,
     alibi_slopes: Tensor | None,
+    deterministic: bool,
     return_lse: bool,
 ) -> Options:
-    refuse_for("FlashAttention", "dropout_p", dropout_p, "dropout", 0.0)
     return Options(
-        softmax_scale, causal, window_size, softcap, return_lse, alibi_slopes=alibi_slopes
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        return_lse,
+        alibi_slopes=alibi_slopes,
+        deterministic=deterministic,
     )
 
 
@@ -242,34 +252,36 @@ def _unpack(name: str, packed: Tensor, parts: int) -> tuple[Tensor, ...]:
     return packed.unbind(-3)
 
 
-def _dense(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
-    out, lse = attend(q, k, v, None, options)
+def _dense(q: Tensor, k: Tensor, v: Tensor, options: Options, dropout_p: float) -> Any:
+    dropout = dropout_keywords(dropout_p, q)
+    out, lse = attend(q, k, v, None, options, **dropout)
     if lse is None:
         return out
-    return out, _convert_lse(lse, q, None, k.shape[1], k.shape[1], options), q.new_empty(0)
+    lse = _convert_lse(lse, q, None, k.shape[1], k.shape[1], options)
+    return out, lse, signed_weights(q, k, None, options, dropout)
 
 
 def _varlen(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_k: int,
+    packing: Packing,
     options: Options,
+    dropout_p: float,
     block_table: Tensor | None = None,
 ) -> Any:
+    cu_seqlens_q, cu_seqlens_k, _, max_seqlen_k = packing
     if block_table is None:
-        out, lse = attend(
-            q, k, v, None, options, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k
-        )
+        dropout = dropout_keywords(dropout_p, q)
+        out, lse = attend(q, k, v, None, options, **packing.keywords(), **dropout)
     else:
-        pages = Pages(block_table, cu_seqlens_k.diff())
+        refuse_for("FlashAttention", "dropout_p", dropout_p, "dropout with a block_table", 0.0)
+        dropout, pages = {}, Pages(block_table, cu_seqlens_k.diff())
         out, lse = attend(q, k, v, None, options, pages, cu_seqlens_q=cu_seqlens_q)
     if lse is None:
         return out
     lse = _convert_lse(lse, q, cu_seqlens_q, cu_seqlens_k.diff(), max_seqlen_k, options)
-    return out, lse, q.new_empty(0)
+    return out, lse, signed_weights(q, k, packing, options, dropout)
 
 
 def _convert_lse(

@@ -1,7 +1,7 @@
-"""FlashAttention-3's forward pass, with its signatures. Importing this imports PyTorch.
+"""FlashAttention-3's functions, with their signatures. Importing this imports PyTorch.
 
 An LSE is float32 in natural log, (batch, heads, seqlen_q) or with offsets (heads, total_q). A query
-that sees no key gives zeros and -inf. A backward pass through any result raises.
+that sees no key gives zeros and -inf. Gradients flow through the output and the LSE.
 """
 
 from collections.abc import Sequence
@@ -52,7 +52,7 @@ def flash_attn_func(
         qv: (batch, seqlen_q, heads, v_dim). A score is then q.k + qv.v.
         q_descale, k_descale, v_descale: float32 (batch, kv_heads). Ignored unless FP8.
         num_splits: Up to 1, the planner's choice.
-        deterministic: No effect, since the same inputs always give the same bits.
+        deterministic: Whether the gradients have the same bits on every run.
 
     Returns:
         out, or with `return_attn_probs` (out, lse).
@@ -68,6 +68,7 @@ def flash_attn_func(
         num_splits=_unless_default(num_splits),
         pack_gqa=pack_gqa,
         sm_margin=sm_margin,
+        deterministic=deterministic,
     )
     return _returned(attend(q, k, v, qv, options), k)
 
@@ -106,6 +107,7 @@ def flash_attn_qkvpacked_func(
         attention_chunk,
         descales=(q_descale, k_descale, v_descale),
         sm_margin=sm_margin,
+        deterministic=deterministic,
     )
     return _returned(attend(q, k, v, None, options), k)
 
@@ -153,6 +155,7 @@ def flash_attn_varlen_func(
         num_splits=_unless_default(num_splits),
         pack_gqa=pack_gqa,
         sm_margin=sm_margin,
+        deterministic=deterministic,
     )
     results = attend(
         q,
@@ -314,4 +317,4 @@ def _returned(results: Results, k: Tensor) -> Any:
     if lse is None:
         return out
     # FlashAttention-3 launches nothing for an empty K, and fills in the other infinity.
-    return out, lse if k.numel() else lse.fill_(inf)
+    return out, lse if k.numel() else torch.full_like(lse, inf)

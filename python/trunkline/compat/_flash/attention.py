@@ -12,7 +12,7 @@ from trunkline.compat._flash.gradients import Results, forward_only
 from trunkline.compat._flash.tokens import can_read, count_requests, with_contiguous_rows
 
 DIM_MULTIPLE = 8
-_MAX_SEPARATE_DIM = 256  # on a GPU, a wider V must be a latent
+MAX_SEPARATE_DIM = 256  # a wider V has no backward pass, and on a GPU must be a latent
 _MAX_ROPE_DIM = 64
 
 
@@ -30,6 +30,7 @@ class Options(NamedTuple):
     num_splits: int = 0
     pack_gqa: bool | None = None
     sm_margin: int = 0
+    deterministic: bool = False
 
     def window(self) -> tuple[int, int]:
         left, right = self.window_size  # which may be a tensor on the host
@@ -50,7 +51,6 @@ def is_fp8(tensor: Tensor) -> bool:
     return tensor.dtype == torch.float8_e4m3fn
 
 
-@forward_only
 def attend(
     q: Tensor,
     k: Tensor,
@@ -65,11 +65,32 @@ def attend(
 
     With `pages`, k and v are caches, and `new` is appended to them. `keywords` are trunkline's.
     """
+    has_backward = (
+        pages is None
+        and qv is None
+        and not (is_fp8(q) or is_fp8(k))
+        and all(dim <= MAX_SEPARATE_DIM for dim in k.shape[-1:] + v.shape[-1:])
+        and not getattr(options.alibi_slopes, "requires_grad", False)
+    )
+    call = _attend if has_backward else _attend_forward_only
+    return call(q, k, v, qv, options, pages, new, keywords)
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    qv: Tensor | None,
+    options: Options,
+    pages: Pages | None,
+    new: tuple[Tensor, Tensor] | None,
+    keywords: dict[str, Any],
+) -> Results:
     count_requests("q", q, "cu_seqlens_q", keywords.get("cu_seqlens_q"))
     keywords.update(_claim_padding(q, keywords.get("cu_seqlens_q"), keywords.get("seqused_q")))
     keywords.update(_translate(options, q, k, v, qv))
     v_dim = v.shape[-1]
-    if qv is None and not v.is_cpu and v_dim > _MAX_SEPARATE_DIM and q.shape[-1] <= _MAX_ROPE_DIM:
+    if qv is None and not v.is_cpu and v_dim > MAX_SEPARATE_DIM and q.shape[-1] <= _MAX_ROPE_DIM:
         qv = q.new_zeros(*q.shape[:-1], v_dim)
     _require_one_dim("q", q, "k", k)
     q, k, v = _aligned(q), _aligned(k), _aligned(v)
@@ -84,16 +105,24 @@ def attend(
     if new is not None:
         keywords["k"], keywords["v"] = new
 
+    # Written in FlashAttention's layout where autograd allows, which saves a copy.
     lse = None
-    if options.return_lse:
+    needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
+    if options.return_lse and not needs_gradient:
         lse = q.new_empty((*q.shape[:-3], q.shape[-2], q.shape[-3]), dtype=torch.float32)
         keywords["lse"] = lse.transpose(-1, -2)
+    keywords["return_lse"] = options.return_lse
     if pages is None:
-        results = tl.attention(q, k, v, **keywords)
+        results = tl.attention(q, k, v, deterministic=options.deterministic, **keywords)
     else:
         results = tl.paged_attention(q, k, v, pages.block_table, pages.seq_lens, **keywords)
-    out = results if lse is None else results[0]
+    out = results[0] if options.return_lse else results
+    if options.return_lse and needs_gradient:
+        lse = results[1].mT.contiguous()
     return out if out.shape[-1] == v_dim else out[..., :v_dim], lse
+
+
+_attend_forward_only = forward_only(_attend)
 
 
 def _translate(

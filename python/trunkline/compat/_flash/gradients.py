@@ -1,4 +1,4 @@
-"""A forward pass that works in grad mode, as FlashAttention's does, and a backward that refuses."""
+"""For calls without gradients: a forward pass that works in grad mode, as FlashAttention's does."""
 
 from collections.abc import Callable, Iterable
 from functools import wraps
@@ -15,8 +15,9 @@ Results = tuple[Tensor, Any]  # the output, and the LSE or None
 @torch.library.custom_op("trunkline::_refuse_backward", mutates_args=())
 def _refuse_backward(gradient: Tensor) -> Tensor:
     raise NotImplementedError(
-        "backward has reached a flash_attn call, but trunkline has no backward pass. Detach the "
-        "call's result, or keep FlashAttention for training."
+        "backward has reached a flash_attn call that has no backward pass: one with a KV cache, a "
+        "block_table, FP8, qv, a head dim over 256 or alibi_slopes that require grad, or "
+        "flash_attn_combine. Detach its result, or train without those."
     )
 
 

@@ -1,9 +1,21 @@
 """Tensors of tokens: (batch, seqlen, heads, dim), or (total, heads, dim) with offsets."""
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
 from trunkline.compat._refusal import require_tensor
+
+
+class Packing(NamedTuple):
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
+
+    def keywords(self) -> dict[str, Any]:
+        return {"cu_seqlens_q": self.cu_seqlens_q, "cu_seqlens_k": self.cu_seqlens_k}
 
 
 def can_read(tensor: Tensor) -> bool:
