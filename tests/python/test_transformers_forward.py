@@ -128,7 +128,7 @@ def test_autocast():
 
 
 def test_what_cannot_be_honoured_is_refused():
-    model, ids = small("qwen3", attention_dropout=0.1), tokens(1, 4)
+    model, ids = small("qwen3"), tokens(1, 4)
     model.set_attn_implementation("trunkline")
     gap = torch.ones(1, 1, 4, 4, dtype=torch.bool)
     gap[..., 3, 1] = False
@@ -143,8 +143,6 @@ def test_what_cannot_be_honoured_is_refused():
         model(ids, output_attentions=True)
     with pytest.raises(ValueError, match="cu_seq_lens_q cannot be combined"):
         model(ids, torch.tensor([[0, 1, 1, 1]]), cu_seq_lens_q=torch.tensor([0, 4]))
-    with pytest.raises(ValueError, match=r"dropout=0\.1"):
-        model.train()(ids)
 
 
 def test_models_that_would_lose_their_bias_or_mask_are_refused():

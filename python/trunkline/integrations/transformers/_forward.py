@@ -30,8 +30,8 @@ def score_options(module: nn.Module, arguments: dict[str, Any]) -> dict[str, Any
         )
     if dropout := arguments.get("dropout"):
         raise ValueError(
-            f"{type(module).__name__} asks for dropout={dropout}, which trunkline does not have. "
-            "Call model.eval(), or set the attention dropout in its config to 0."
+            f"{type(module).__name__} asks for dropout={dropout}, but trunkline has none over a "
+            "paged cache. Call model.eval(), or set the attention dropout in its config to 0."
         )
     return {
         "scale": arguments.get("scaling"),
@@ -58,7 +58,8 @@ def attention_forward(
     **arguments: Any,
 ) -> tuple[Tensor, None]:
     """Our entry in transformers' `AttentionInterface`."""
-    options = score_options(module, arguments)
+    dropout = arguments.pop("dropout", None) or 0.0
+    options = score_options(module, arguments) | {"dropout": dropout}
     q, k, v = token_major(query, key, value)
     if attention_mask is None:
         mask = Mask(_implied_pattern(module, arguments))
