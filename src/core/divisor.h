@@ -17,6 +17,8 @@ class Divisor {
         shift_(31 + std::bit_width(value - 1)),
         inverse_(static_cast<uint32_t>(ceil_div(uint64_t{1} << shift_, value))) {}
 
+  TL_INLINE uint32_t value() const { return value_; }
+
   TL_INLINE uint32_t quotient(uint32_t dividend) const {
     return static_cast<uint32_t>(uint64_t{dividend} * inverse_ >> shift_);
   }

@@ -12,6 +12,9 @@ constexpr int kWarpSize = 32;
 
 TL_DEVICE int lane_index() { return ptx::thread_index() & (kWarpSize - 1); }
 
+/// Through a shuffle, so that the compiler knows that all lanes agree.
+TL_DEVICE int warp_index() { return ptx::shuffle(ptx::thread_index() / kWarpSize, 0); }
+
 /// The thread's index, though the compiler cannot tell. So what depends on it stays inside the
 /// enclosing loop, where the addresses of all a kernel's loops would otherwise be held at once.
 TL_DEVICE int fresh_thread_index() { return ptx::shuffle(ptx::thread_index(), lane_index()); }

@@ -5,9 +5,38 @@
 // four lanes of a quad share a row.
 #pragma once
 
+#include "cuda/dropout.cuh"
 #include "cuda/scoring.cuh"
 
 namespace trunkline::cuda {
+
+TL_DEVICE int first_column() { return 2 * (lane_index() % 4); }
+
+/// An accumulator's registers, rounded in pairs, are the next product's A operand.
+template <class T, int kCount>
+TL_DEVICE void round_weights(const float (&s)[kCount], uint32_t (&p)[kCount / 2]) {
+#pragma unroll
+  for (int i = 0; i < kCount / 2; ++i) p[i] = ptx::pack<T>(s[2 * i], s[2 * i + 1]);
+}
+
+/// Writes the lane's part of the first `dim` columns of one of its rows.
+template <int kRow, int kCount, class Out>
+TL_DEVICE void write_row(const float (&values)[kCount], Out* row, int dim, bool is_aligned) {
+  using Pair = Packet<Out, 2>;
+  Out* to = row + first_column();
+#pragma unroll
+  for (int column = 0; column < 2 * kCount; column += 8) {
+    if (column >= dim) break;
+    const int i = column / 2 + 2 * kRow;
+    const Pair pair = Pair::round({values[i], values[i + 1]});
+    if (is_aligned) {
+      *reinterpret_cast<Pair*>(to + column) = pair;
+    } else {
+      to[column] = pair.elements[0];
+      to[column + 1] = pair.elements[1];
+    }
+  }
+}
 
 /// Where a lane's two rows have got to, apart from their vectors.
 struct Progress {
@@ -41,6 +70,14 @@ class Accumulator {
     scores.mask();
     weigh(s, {scoring.unit.log2, scoring.unit.log2}, 0,
           [](int /*row*/, float before, float of_tile) { return fmaxf(before, of_tile); });
+  }
+
+  /// Comes after `absorb`, since a dropped weight still counts in the sum.
+  template <int kCount>
+  TL_DEVICE void apply_dropout(float (&s)[kCount], int32_t first_position, const Job& job) const {
+    if (!TL_SELDOM(job.problem.scoring.dropper.is_on)) return;
+    drop_from_row<0>(s, first_position, job);
+    drop_from_row<1>(s, first_position, job);
   }
 
   /// The softmax alone, with a unit for each row, and weights that are 2^`lift` times too large.
@@ -94,13 +131,6 @@ class Accumulator {
     if (ptx::ballot(progress.decay[0] != 1 || progress.decay[1] != 1) != 0) rescale();
   }
 
-  /// An accumulator's registers, rounded in pairs, are the next product's A operand.
-  template <int kCount>
-  TL_DEVICE static void round_weights(const float (&s)[kCount], uint32_t (&p)[kCount / 2]) {
-#pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) p[i] = ptx::pack<T>(s[2 * i], s[2 * i + 1]);
-  }
-
   TL_DEVICE void store(const Job& job, const LaneDestinations& to) {
     store(job, to, 0, [] {});
   }
@@ -124,8 +154,6 @@ class Accumulator {
   }
 
  private:
-  TL_DEVICE static int first_column() { return 2 * (lane_index() % 4); }
-
   template <int kRow>
   TL_DEVICE void store_row(const Job& job, Destination to, RowId id, int first) {
     const Softmax softmax = progress.softmax[kRow];
@@ -137,7 +165,7 @@ class Accumulator {
     const bool leads_quad = first + first_column() == 0;
     if (to.is_state()) {
       if (leads_quad) job.workspace.store(to.state(), to.spare_states(), softmax);
-      write<kRow>(job.workspace.vector(shape, to.state()) + first, dim, true);
+      write_row<kRow>(o, job.workspace.vector(shape, to.state()) + first, dim, true);
       return;
     }
     Finished finished = Finished::plain(softmax, job.problem.scoring.unit);
@@ -157,7 +185,7 @@ class Accumulator {
     }
     const auto write_output = [&](auto* out) {
       using Pair = Packet<std::remove_pointer_t<decltype(out)>, 2>;
-      write<kRow>(out, dim, Pair::fits(out));
+      write_row<kRow>(o, out, dim, Pair::fits(out));
     };
     if (result.dtype == DType::float32) {
       write_output(result.out.at<float>(to.token(), to.q_head()) + first);
@@ -190,22 +218,13 @@ class Accumulator {
     }
   }
 
-  template <int kRow, class Out>
-  TL_DEVICE void write(Out* row, int dim, bool is_aligned) const {
-    using Pair = Packet<Out, 2>;
-    Out* to = row + first_column();
-#pragma unroll
-    for (int column = 0; column < kDim; column += 8) {
-      if (column >= dim) break;
-      const int i = column / 2 + 2 * kRow;
-      const Pair pair = Pair::round({o[i], o[i + 1]});
-      if (is_aligned) {
-        *reinterpret_cast<Pair*>(to + column) = pair;
-      } else {
-        to[column] = pair.elements[0];
-        to[column + 1] = pair.elements[1];
-      }
-    }
+  template <int kRow, int kCount>
+  TL_DEVICE void drop_from_row(float (&s)[kCount], int32_t first_position, const Job& job) const {
+    const RowId id = rows_.ids[GroupRows::own() + 8 * kRow];
+    const Query& query = id.query(job);
+    drop<kRow>(s, kept_of_query<2 * kCount>(
+                      job.problem.scoring.dropper,
+                      {query.request, id.q_head(job), query.position, first_position}));
   }
 
   const GroupRows& rows_;

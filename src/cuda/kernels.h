@@ -5,6 +5,7 @@
 
 #include "core/append.h"
 #include "core/page_copy.h"
+#include "cuda/backward/job.h"
 #include "cuda/plan_memory.h"
 #include "cuda/runtime.h"
 
@@ -16,6 +17,7 @@ struct AttendKernel {
   /// Once per device and shape, before `attend`.
   plan::CostModel (*prepare)(const Shape& shape, const Hardware& hardware);
   void (*attend)(const Job& job, const Hardware& hardware, cudaStream_t stream);
+  const BackwardKernel* backward;
 };
 
 namespace sm80 {

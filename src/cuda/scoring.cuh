@@ -46,23 +46,10 @@ class ScoreTile {
     }
   }
 
- private:
-  static constexpr int kPerRow = kCount / 2;
-  static_assert(kPerRow <= 32);
-
-  /// The position of the lane's first key.
-  TL_DEVICE int32_t origin() const { return tile_.begin + 2 * (lane_index() % 4); }
-
-  // Of a row's score j.
-  TL_DEVICE static constexpr int column(int j) { return j / 2 * 8 + j % 2; }
-  TL_DEVICE float& score(int row, int j) { return s_[j / 2 * 4 + 2 * row + j % 2]; }
-
   template <int kRow>
-  TL_DEVICE void multiply(const Job& job, RowId id, float folded) {
-    const float factor = id.factor(job);
-    const float left = factor == folded ? 1.0F : factor;
+  TL_DEVICE void multiply(float factor) {
 #pragma unroll
-    for (int j = 0; j < kPerRow; ++j) score(kRow, j) *= left;
+    for (int j = 0; j < kPerRow; ++j) score(kRow, j) *= factor;
   }
 
   /// Scores far from zero are rare. They go first, and are doubled, which keeps them past the
@@ -86,14 +73,35 @@ class ScoreTile {
   }
 
   template <int kRow>
-  TL_DEVICE void add_bias(const Job& job, RowId id) {
-    const Query& query = id.query(job);
-    const float slope = job.problem.scoring.slope(query, id.q_head(job));
-    const auto ahead = static_cast<float>(origin() - query.position);
+  TL_DEVICE void add_bias(float slope, int32_t own_position) {
+    const auto ahead = static_cast<float>(origin() - own_position);
 #pragma unroll
     for (int j = 0; j < kPerRow; ++j) {
       score(kRow, j) = fmaf(-slope, fabsf(ahead + static_cast<float>(column(j))), score(kRow, j));
     }
+  }
+
+ private:
+  static constexpr int kPerRow = kCount / 2;
+  static_assert(kPerRow <= 32);
+
+  /// The position of the lane's first key.
+  TL_DEVICE int32_t origin() const { return tile_.begin + 2 * (lane_index() % 4); }
+
+  // Of a row's score j.
+  TL_DEVICE static constexpr int column(int j) { return j / 2 * 8 + j % 2; }
+  TL_DEVICE float& score(int row, int j) { return s_[j / 2 * 4 + 2 * row + j % 2]; }
+
+  template <int kRow>
+  TL_DEVICE void multiply(const Job& job, RowId id, float folded) {
+    const float factor = id.factor(job);
+    multiply<kRow>(factor == folded ? 1.0F : factor);
+  }
+
+  template <int kRow>
+  TL_DEVICE void add_bias(const Job& job, RowId id) {
+    const Query& query = id.query(job);
+    add_bias<kRow>(job.problem.scoring.slope(query, id.q_head(job)), query.position);
   }
 
   template <int kRow>

@@ -2,6 +2,8 @@
 set(TRUNKLINE_CUDA_SOURCES
   src/cuda/append.cu
   src/cuda/backend.cpp
+  src/cuda/backward/backward.cpp
+  src/cuda/backward/rows.cu
   src/cuda/dispatch.cpp
   src/cuda/merge.cu
   src/cuda/page_copy.cu
@@ -9,7 +11,9 @@ set(TRUNKLINE_CUDA_SOURCES
   src/cuda/planner.cu
   src/cuda/runtime.cpp
   src/cuda/sm80/attend.cu
+  src/cuda/sm80/backward.cu
   src/cuda/sm90/attend.cu
+  src/cuda/sm90/backward.cu
   src/cuda/sm90/tensor_map.cpp
   src/cuda/stream_memory.cpp
   src/cuda/upload.cpp)

@@ -103,8 +103,6 @@ TL_PORTABLE Fault check_query_offsets(Executor& exec, const BatchArrays& batch,
   return {.kind = Fault::Kind::too_many_queries, .value = tokens, .context = max_tokens};
 }
 
-namespace detail {
-
 /// Reads where a request lies in q and in the caches, as far as it is sound.
 TL_INLINE Fault place(Request& request, const BatchArrays& batch, int32_t i) {
   using Kind = Fault::Kind;
@@ -158,6 +156,8 @@ TL_INLINE Fault place(Request& request, const BatchArrays& batch, int32_t i) {
   return {};
 }
 
+namespace detail {
+
 /// Its `queries` are still to be checked against its neighbours'.
 TL_INLINE Request read_request(const BatchArrays& batch, int32_t i, Part part,
                                const Settings& settings) {
@@ -201,7 +201,7 @@ TL_PORTABLE Requests read_requests(Executor& exec, const BatchArrays& batch,
   const int32_t bad = exec.find_first(batch.size, [&](int32_t i) { return each[i].is_faulty; });
   if (bad < batch.size) {
     Request spare{};
-    requests.fault = detail::place(spare, batch, bad);
+    requests.fault = place(spare, batch, bad);
   }
   // Only where CSR offsets fall can rows overlap, and so outgrow the table. Two parts may meet in
   // one page.

@@ -1,11 +1,25 @@
 // Loads rows from anywhere into a tile: Q, and whatever of K and V does not come by TMA.
 #pragma once
 
+#include "core/arrays.h"
 #include "cuda/elements.cuh"
 #include "cuda/pipeline/tile.cuh"
 #include "cuda/ptx/copy.cuh"
 
 namespace trunkline::cuda {
+
+inline bool has_aligned_rows(const void* data, int64_t strides_or_ed) {
+  return reinterpret_cast<uintptr_t>(data) % 16 == 0 && strides_or_ed % kPacketColumns == 0;
+}
+
+/// Whether every row of 16-bit columns starts at a multiple of 16 bytes.
+inline bool has_aligned_rows(const TokenArray& array) {
+  return has_aligned_rows(array.data, array.sequence_gap | array.token_stride | array.head_stride);
+}
+
+inline bool has_aligned_rows(const PagedArray& array) {
+  return has_aligned_rows(array.data, array.page_stride | array.token_stride | array.head_stride);
+}
 
 /// The rows that a warp gathers. Each lane brings one.
 struct RowSource {

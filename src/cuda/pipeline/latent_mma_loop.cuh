@@ -41,7 +41,7 @@ class LatentMmaLoop {
 
       uint32_t p[kTokens / 4];
       state_.absorb(s, tile.position, params.job);
-      state_.round_weights(s, p);
+      round_weights<T>(s, p);
       state_.rescale();
       Products::add_values(state_.o, p, latent, in_own_columns(rows_place(), kTokens));
       Config::finish_reading();

@@ -3,6 +3,7 @@
 
 #include "cuda/kernels.h"
 #include "cuda/pipeline/block.cuh"
+#include "cuda/pipeline/gather.cuh"
 
 namespace trunkline::cuda {
 
@@ -30,15 +31,6 @@ inline BlockParams block_params(Job job) {
       *stride /= q_per_column;
   }
 
-  const auto is_aligned = [](const void* data, int64_t strides_or_ed) {
-    return reinterpret_cast<uintptr_t>(data) % 16 == 0 && strides_or_ed % kPacketColumns == 0;
-  };
-  const auto is_aligned_cache = [&](const PagedArray& cache) {
-    return is_aligned(cache.data, cache.page_stride | cache.token_stride | cache.head_stride);
-  };
-  const auto is_aligned_q = [&](const TokenArray& q) {
-    return is_aligned(q.data, q.sequence_gap | q.token_stride | q.head_stride);
-  };
   return {.job = job,
           .page_size = Divisor(shape.page_size),
           .group = Divisor(shape.group()),
@@ -48,8 +40,8 @@ inline BlockParams block_params(Job job) {
           .v_columns = shape.v_dim / kv_per_column,
           .q_columns = shape.k_dim() / q_per_column,
           .qv_columns = shape.v_dim / q_per_column,
-          .kv_aligned = is_aligned_cache(problem.k) && is_aligned_cache(problem.v),
-          .q_aligned = is_aligned_q(problem.q) && is_aligned_q(problem.qv)};
+          .kv_aligned = has_aligned_rows(problem.k) && has_aligned_rows(problem.v),
+          .q_aligned = has_aligned_rows(problem.q) && has_aligned_rows(problem.qv)};
 }
 
 /// Of one SM. They come from data sheets, as docs/kernels.md shows, and not from a measurement.

@@ -28,7 +28,8 @@ class MmaLoop {
 
       uint32_t p[kTokens / 4];
       state_.absorb(s, tile.position, params.job);
-      state_.round_weights(s, p);
+      state_.apply_dropout(s, tile.position, params.job);
+      round_weights<T>(s, p);
       state_.rescale();
       Products::add_values(state_.o, p, feed_.wait_for_v(tile),
                            Products::rows_place(first_kv_row(), lane_));
@@ -39,7 +40,6 @@ class MmaLoop {
   }
 
  private:
-  static constexpr int kDim = Config::kDim;
   static constexpr int kTokens = Config::tile_tokens(kNarrow);
   using Products = MmaProducts<T, kTokens>;
 
@@ -47,19 +47,13 @@ class MmaLoop {
 
   /// S += Q K^T
   TL_DEVICE void add_scores(float (&s)[kTokens / 2], const typename Config::KTile& keys) const {
-    const auto& queries = feed_.queries().of_group[feed_.group()];
-    const uint32_t q_place = Products::rows_place(warp_ * kWarpRows, lane_);
-    const uint32_t k_place = Products::keys_place(first_kv_row(), lane_);
-#pragma unroll
-    for (int dim = 0; dim < kDim; dim += kMmaStep) {
-      uint32_t q[4];
-      ptx::load_matrices(q, queries.in_block(q_place, 0, dim));
-      Products::add_scores(s, q, keys, k_place, dim);
-    }
+    Products::add_scores(s, feed_.queries().of_group[feed_.group()],
+                         Products::rows_place(warp_ * kWarpRows, lane_), keys,
+                         Products::keys_place(first_kv_row(), lane_));
   }
 
   Feed<Config>& feed_;
-  Accumulator<T, kDim>& state_;
+  Accumulator<T, Config::kDim>& state_;
   uint32_t warp_;
   uint32_t lane_;
 };

@@ -33,6 +33,18 @@ struct MmaProducts {
     }
   }
 
+  /// Likewise over all columns, for Q in a tile.
+  template <int kQueryRows, int kDim, class KeyTile>
+  TL_DEVICE static void add_scores(float (&s)[kTokens / 2], const Tile<kQueryRows, kDim>& queries,
+                                   uint32_t q_place, const KeyTile& keys, uint32_t k_place) {
+#pragma unroll
+    for (int dim = 0; dim < kDim; dim += kMmaStep) {
+      uint32_t q[4];
+      ptx::load_matrices(q, queries.in_block(q_place, 0, dim));
+      add_scores(s, q, keys, k_place, dim);
+    }
+  }
+
   /// O += P V
   template <int kCount, class ValueTile>
   TL_DEVICE static void add_values(float (&o)[kCount], const uint32_t (&p)[kTokens / 4],

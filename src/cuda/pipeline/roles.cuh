@@ -7,9 +7,6 @@
 
 namespace trunkline::cuda {
 
-/// Through a shuffle, so that the compiler knows that all lanes agree.
-TL_DEVICE int warp_index() { return ptx::shuffle(ptx::thread_index() / kWarpSize, 0); }
-
 template <class T, class Config>
 TL_DEVICE void do_loads(const typename Config::Params& params, Shared<Config>& shared, Range items,
                         int warp) {

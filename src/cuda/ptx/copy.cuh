@@ -14,6 +14,13 @@ TL_DEVICE void copy_16_bytes(void* shared, const void* global, bool read) {
                : "memory");
 }
 
+/// Likewise for 4 bytes. All that is said of `copy_16_bytes` below holds for it too.
+TL_DEVICE void copy_4_bytes(void* shared, const void* global, bool read) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(read ? 4 : 0)
+               : "memory");
+}
+
 /// Holds the barrier's current phase open until this thread's earlier `copy_16_bytes` have landed.
 /// It does not count as one of the phase's arrivals.
 TL_DEVICE void hold_for_copies(Barrier& barrier) {

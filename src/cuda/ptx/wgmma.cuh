@@ -69,6 +69,11 @@ TL_DEVICE void pin(float (&registers)[kCount]) {
                " {" TL_FIRST_16 "}, {%16, %17, %18, %19}, %20, p, 1, 1, 0;}" \
                : TL_D8(0), TL_D8(8) \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulate}));
+
+#define TL_ACROSS_ROWS(type) \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %34, 0; " TL_WGMMA(64, type) \
+               " {" TL_FIRST_32 "}, %32, %33, p, 1, 1, 1, 1;}" \
+               : TL_D32(0) : "l"(a), "l"(b), "r"(int{accumulate}));
 // clang-format on
 
 /// D (64 x kN, kN / 2 registers) = A (64x16) B (16 x kN), plus D if `accumulate`.
@@ -80,6 +85,16 @@ TL_DEVICE void wgmma_from_shared(float* d, uint64_t a, uint64_t b, bool accumula
     TL_FROM_SHARED("bf16")
   } else {
     TL_FROM_SHARED("f16")
+  }
+}
+
+/// As `wgmma_from_shared` for 64 columns, but both descriptors are MN-major.
+template <class T>
+TL_DEVICE void wgmma_across_rows(float* d, uint64_t a, uint64_t b, bool accumulate) {
+  if constexpr (std::is_same_v<T, Bf16>) {
+    TL_ACROSS_ROWS("bf16")
+  } else {
+    TL_ACROSS_ROWS("f16")
   }
 }
 
@@ -117,6 +132,7 @@ TL_DEVICE void wgmma_fp8(float* d, const uint32_t* a, uint64_t b, bool accumulat
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulate}));
 }
 
+#undef TL_ACROSS_ROWS
 #undef TL_BY_ROWS
 #undef TL_FROM_REGISTERS
 #undef TL_FROM_SHARED

@@ -103,6 +103,6 @@ void attend(const Job& job, const Hardware& hardware, cudaStream_t stream) {
 
 }  // namespace
 
-const AttendKernel kKernel{"sm80", prepare, attend};
+const AttendKernel kKernel{"sm80", prepare, attend, &kBackward};
 
 }  // namespace trunkline::cuda::sm80

@@ -135,6 +135,6 @@ void attend(const Job& job, const Hardware& hardware, cudaStream_t stream) {
 
 }  // namespace
 
-const AttendKernel kKernel{"sm90", prepare, attend};
+const AttendKernel kKernel{"sm90", prepare, attend, &kBackward};
 
 }  // namespace trunkline::cuda::sm90

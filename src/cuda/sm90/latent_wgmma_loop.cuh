@@ -190,7 +190,7 @@ class LatentLeader : LatentColumns<T, Config, 0, kLeaderColumns<Config>> {
   }
 
   TL_DEVICE void put_weights() {
-    state_.round_weights(s_, p_);
+    round_weights<T>(s_, p_);
     feed_.relay().put(thread_, feed_.next_relay_parity(), p_, state_.progress);
   }
 

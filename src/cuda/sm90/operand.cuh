@@ -43,6 +43,18 @@ class Operand {
   uint32_t start_;
 };
 
+/// S = Q K^T as one batch.
+template <class T, int kQueryRows, int kTokens, int kDim>
+TL_DEVICE void start_scores(float (&s)[kTokens / 2], const Operand<kQueryRows, kDim>& q,
+                            const Operand<kTokens, kDim>& k) {
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int dim = 0; dim < kDim; dim += kWgmmaStep) {
+    ptx::wgmma_from_shared<T, kTokens>(s, q.across_columns(dim), k.across_columns(dim), dim > 0);
+  }
+  ptx::wgmma_commit();
+}
+
 /// O += P V as one batch, for the columns of V from `first`, a multiple of 64.
 template <class T, int kCount, int kRows, int kColumns>
 TL_DEVICE void start_adding_values(float (&o)[kCount], const uint32_t (&p)[kRows / 4],

@@ -31,7 +31,8 @@ class WgmmaLoop {
     start_scores(tile);
     finish_scores<0>(tile);
     state_.absorb(s_, tile.position, params.job);
-    state_.round_weights(s_, p_);
+    state_.apply_dropout(s_, tile.position, params.job);
+    round_weights<T>(s_, p_);
 
     while (feed_.has_tile()) {
       const KvSlot next = feed_.next_tile(kTokens);
@@ -42,7 +43,8 @@ class WgmmaLoop {
       keep_softmax_ahead(s_, feed_, tile);
       finish_values(tile);
       state_.rescale();
-      state_.round_weights(s_, p_);
+      state_.apply_dropout(s_, next.position, params.job);
+      round_weights<T>(s_, p_);
       tile = next;
     }
 
@@ -61,12 +63,7 @@ class WgmmaLoop {
     const Operand q(feed_.queries().of_group[feed_.group()]);
     const Operand k(feed_.wait_for_k(tile));
     fence_.before_reading(tile.position, kTokens);
-    ptx::wgmma_fence();
-#pragma unroll
-    for (int dim = 0; dim < kDim; dim += kWgmmaStep) {
-      ptx::wgmma_from_shared<T, kTokens>(s_, q.across_columns(dim), k.across_columns(dim), dim > 0);
-    }
-    ptx::wgmma_commit();
+    sm90::start_scores<T>(s_, q, k);
   }
 
   template <int kLaterBatches>

@@ -15,6 +15,7 @@ class CopyQueue {
     std::byte* to;
     const void* from;  ///< Null for zeros.
     int thread;
+    uint32_t bytes;
   };
 
   void push(const Copy& copy) { in_flight_.push_back(copy); }

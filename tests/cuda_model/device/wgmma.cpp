@@ -109,7 +109,7 @@ void Warpgroup::execute(const Step& step) {
     const uint32_t* const* a_registers = &step.a_registers[warp * kWarpThreads];
     if (a_registers[0] == nullptr) {
       read_operand(
-          wgmma.a, Major::k, warp * kWarpRows, kWarpRows, step.proxy_fences[warp],
+          wgmma.a, wgmma.a_major, warp * kWarpRows, kWarpRows, step.proxy_fences[warp],
           [&](int row, int k, uint16_t bits) { product.a[row][k] = decode(wgmma.format, bits); });
     } else {
       for (int lane = 0; lane < kWarpThreads; ++lane) {

@@ -30,6 +30,8 @@ int block_threads();
 inline int32_t atomic_add(int32_t& target, int32_t value) { return (target += value) - value; }
 inline void atomic_max(int32_t& target, int32_t value) { target = std::max(target, value); }
 
+void add_to_global(float* totals, const float (&values)[4], bool is_wanted);
+
 void* dynamic_shared();
 uint32_t shared_address(const void* pointer);
 

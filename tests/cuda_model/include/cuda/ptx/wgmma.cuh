@@ -12,10 +12,11 @@ enum class Major { k, mn };
 struct Wgmma {
   Format format;
   int columns;
-  uint64_t a;  ///< K-major; unused if A is in registers.
+  uint64_t a;  ///< Unused if A is in registers.
   uint64_t b;
   Major b_major;
   bool accumulate;
+  Major a_major = Major::k;
 
   bool operator==(const Wgmma&) const = default;
 };
@@ -52,6 +53,12 @@ void wgmma_from_registers(float* d, const uint32_t* a, uint64_t b) {
 template <class T, int kN>
 void wgmma_from_registers_by_rows(float* d, const uint32_t* a, uint64_t b, bool accumulate) {
   cuda_model::wgmma({cuda_model::kFormatOf<T>, kN, 0, b, cuda_model::Major::k, accumulate}, d, a);
+}
+
+template <class T>
+void wgmma_across_rows(float* d, uint64_t a, uint64_t b, bool accumulate) {
+  constexpr auto kMn = cuda_model::Major::mn;
+  cuda_model::wgmma({cuda_model::kFormatOf<T>, 64, a, b, kMn, accumulate, kMn}, d, nullptr);
 }
 
 inline void wgmma_fp8(float* d, const uint32_t* a, uint64_t b, bool accumulate) {
