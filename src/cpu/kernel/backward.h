@@ -35,10 +35,11 @@ class KeySums {
 };
 
 template <class Math>
-void write_gradient(const Floats* sums, int stride, float factor, int dim, DType dtype, void* to) {
+void write_gradient(const Floats* sums, int stride, float factor, int dim,
+                    typename Math::Element* to) {
   Floats row[kMaxSeparateDim / kLanes];
   gather_row<Math>(sums, stride, count_bands(dim), factor, row);
-  from_floats(reinterpret_cast<const float*>(row), to, dtype, dim);
+  transform(reinterpret_cast<const float*>(row), to, dim, [](Floats x, Floats) { return x; });
 }
 
 /// The products. `Dots` says only how operands multiply, so one copy serves several dtypes.
@@ -112,8 +113,9 @@ class BackwardLoop {
       }
     }
     for (int row = 0; row < task.rows.size(); ++row) {
+      fetch_ahead_of<true>(row, problem_.d_q, scored_.dim);
       write_gradient<Math>(d_q_ + 2 * row, Products::kSumStride, problem_.scale(), scored_.dim,
-                           problem_.shape.q_dtype, row_of(problem_.d_q, row));
+                           row_of(problem_.d_q, row));
     }
   }
 
@@ -175,15 +177,24 @@ class BackwardLoop {
     LaneScoring scoring;
   };
 
-  int32_t number_of(int row) const { return (task_->rows.begin + row) / problem_.shape.group(); }
+  int32_t number_of(int row) const {
+    return static_cast<int32_t>(problem_.scoring.group.quotient(task_->rows.begin + row));
+  }
   int32_t position_of(int row) const { return task_->sequence.first_position() + number_of(row); }
   int32_t token_of(int row) const { return task_->sequence.queries.begin + number_of(row); }
   int32_t q_head_of(int row) const {
-    const int32_t group = problem_.shape.group();
-    return task_->kv_head * group + (task_->rows.begin + row) % group;
+    const Divisor& group = problem_.scoring.group;
+    return static_cast<int32_t>(task_->kv_head * group.value() +
+                                group.remainder(task_->rows.begin + row));
   }
   T* row_of(const TokenArray& array, int row) const {
     return array.at<T>(token_of(row), q_head_of(row));
+  }
+
+  template <bool kToWrite>
+  TL_INLINE void fetch_ahead_of(int row, const TokenArray& array, int dim) const {
+    fetch_row<kToWrite>(array, token_of(row + kRowsAhead), q_head_of(row + kRowsAhead), dim,
+                        sizeof(T));
   }
 
   Range visible(int row, Part part) const {
@@ -201,6 +212,9 @@ class BackwardLoop {
     const T* q[kBackwardRows];
     const T* d_out[kBackwardRows];
     for (int row = 0; row < count; ++row) {
+      fetch_ahead_of<false>(row, problem_.q, scored_.dim);
+      fetch_ahead_of<false>(row, problem_.out, weighed_.dim);
+      fetch_ahead_of<false>(row, problem_.d_out, weighed_.dim);
       const bool counts = describe_row(row);
       q[row] = counts ? row_of(problem_.q, row) : kZeros;
       d_out[row] = counts ? row_of(problem_.d_out, row) : kZeros;
@@ -308,15 +322,15 @@ class BackwardLoop {
     const int multiplied = lesser(round_up(tokens, kPanelAccumulators), kTileTokens);
     for (int i = 0; i < multiplied; ++i) {
       const bool is_seen = sight.main.contains(first + i) || sight.sinks.contains(first + i);
-      const auto row_in = [&](const TokenArray& array) {
-        return is_seen ? array.at<const T>(task_->sequence.keys.begin + first + i, task_->kv_head)
-                       : kZeros;
+      const auto take = [&](Pair& pair, const TokenArray& array) TL_LAMBDA {
+        const int32_t token = task_->sequence.keys.begin + first + i;
+        fetch_row<false>(array, token + kRowsAhead, task_->kv_head, pair.dim, sizeof(T));
+        const T* row = is_seen ? array.at<const T>(token, task_->kv_head) : kZeros;
+        pair.keys[i] = take_key<Math>(row, pair.dim, pair.converted + i * pair.vectors);
+        return row;
       };
-      const auto take = [&](Pair& pair, const T* from) TL_LAMBDA {
-        pair.keys[i] = take_key<Math>(from, pair.dim, pair.converted + i * pair.vectors);
-      };
-      take(scored_, k[i] = row_in(problem_.k));
-      take(weighed_, row_in(problem_.v));
+      k[i] = take(scored_, problem_.k);
+      take(weighed_, problem_.v);
     }
     take_values<Math, Products::kKeyStride>(k, tokens, scored_.dim, k_values_);
   }

@@ -38,9 +38,11 @@ void write_sums(const BackwardProblem& problem, const BackwardTask& task) {
   with_math(shape, [&]<class Math>(Math) {
     for (int32_t key = 0; key < task.sequence.keys.size(); ++key) {
       const auto write = [&](const Floats* tile, float factor, int dim, const TokenArray& to) {
-        write_gradient<Math>(
-            tile + 2 * (key % kTileTokens), KeySums::kBandStride, factor, dim, shape.q_dtype,
-            to.at<typename Math::Element>(task.sequence.keys.begin + key, task.kv_head));
+        using T = typename Math::Element;
+        const int32_t token = task.sequence.keys.begin + key;
+        fetch_row<true>(to, token + kRowsAhead, task.kv_head, dim, sizeof(T));
+        write_gradient<Math>(tile + 2 * (key % kTileTokens), KeySums::kBandStride, factor, dim,
+                             to.at<T>(token, task.kv_head));
       };
       write(sums.d_k(key / kTileTokens), problem.scale(), shape.qk_dim, problem.d_k);
       write(sums.d_v(key / kTileTokens), problem.scoring.dropper.gain, shape.v_dim, problem.d_v);

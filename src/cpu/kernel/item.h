@@ -174,9 +174,6 @@ class ItemRows {
     lanes.set(lane, job_.problem.scoring, row.token, q_head(row, head));
   }
 
-  // A prefill's q and output are too large for the cache, and lie in pieces too short for the
-  // hardware to foresee. These ask for a row's a little before its turn.
-
   TL_INLINE void fetch_query(int row) const {
     const Problem& problem = job_.problem;
     for_each_segment(problem.shape, [&](bool is_of_values, int dim, int) TL_LAMBDA {
@@ -233,11 +230,7 @@ class ItemRows {
   TL_INLINE void fetch_row(const TokenArray& array, DType dtype, int dim,
                            const QueryRow& row) const {
     if (row.token == nullptr) return;
-    const int size = bytes_of(dtype);
-    const uintptr_t first = reinterpret_cast<uintptr_t>(array.data) +
-                            array.offset(row.token->token, row.first_q_head) * size;
-    for (int byte = 0; byte < dim * size; byte += kCacheLine)
-      prefetch<CacheLevel::l1, kToWrite>(first + byte);
+    TL_ISA::fetch_row<kToWrite>(array, row.token->token, row.first_q_head, dim, bytes_of(dtype));
   }
 
   void load_segment(const QueryRow& row, int head, const TokenArray& from, int dim, Floats* to,

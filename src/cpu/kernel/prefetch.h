@@ -118,4 +118,16 @@ class PrefetchList {
   uintptr_t bytes_ = 0;
 };
 
+/// The rows of a prefill's arrays lie in pieces too short for the hardware to foresee. So a loop
+/// over them asks for each this many rows before its turn.
+constexpr int kRowsAhead = 12;
+
+template <bool kToWrite>
+TL_INLINE void fetch_row(const TokenArray& array, int64_t token, int64_t head, int dim, int size) {
+  const uintptr_t first =
+      reinterpret_cast<uintptr_t>(array.data) + array.offset(token, head) * size;
+  for (int byte = 0; byte < dim * size; byte += kCacheLine)
+    prefetch<CacheLevel::l1, kToWrite>(first + byte);
+}
+
 }  // namespace trunkline::cpu::TL_ISA

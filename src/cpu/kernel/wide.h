@@ -56,7 +56,6 @@ class WideLoop {
   using T = typename Math::Element;
   using Tile = KvTile<T, kTileTokens>;
 
-  static constexpr int kRowsAhead = 12;
   static constexpr int kStepsPerFetch = lesser(32 / (kLanes * Math::kPack), kPanelUnroll);
   static constexpr int kRowVectors = kWideRows / kLanes;
 

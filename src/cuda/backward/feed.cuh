@@ -1,8 +1,8 @@
 // Brings a backward block's tiles into shared memory.
 //
 // The gradients leave no registers for a loading warp, so each warp loads a strip of 16 rows on its
-// way into a step. `Config::load_box` takes the strips that it can. The others are gathered, with
-// zeros for the rows that meet nothing, which may hold NaN.
+// way into a step. A whole strip comes as a box, where there are boxes. The others are gathered,
+// with zeros for the rows that meet nothing, which may hold NaN.
 #pragma once
 
 #include "cuda/backward/block.cuh"
@@ -34,10 +34,11 @@ class TileFeed {
   }
 
   /// Returns the stage that holds the step's tiles.
-  TL_DEVICE int wait_for(uint32_t step) {
+  TL_DEVICE int wait_for(uint32_t step, const Walk<Config>& walk) {
     load_ahead(step + kLead);
     ptx::wait(shared_.full[step % kStages], step / kStages % 2);
-    Config::publish_stores();
+    const Range tile{walk.position, walk.position + Config::kPassingRows};
+    if (!Config::has_boxes(params_) || !walk.rows.covers(tile)) Config::publish_stores();
     return static_cast<int>(step % kStages);
   }
 
@@ -103,7 +104,8 @@ class TileFeed {
                             ptx::Barrier& full) const {
     ptx::sync_warp();
     const uint32_t present = ptx::ballot(is_present);
-    if (present == ~0U && Config::load_box(params_, tile, first_row, rows, full)) return;
+    if (present == ~0U && Config::has_boxes(params_))
+      return Config::load_box(params_, tile, first_row, rows, full);
     const bool is_first = rows.operand == 0;
     const TokenArray& array = rows.side == Side::keys ? (is_first ? problem().k : problem().v)
                                                       : (is_first ? problem().q : problem().d_out);

@@ -4,7 +4,7 @@
 //   Params                the kernel's argument: `PassParams` or more
 //   Memory                the block's shared memory: `Tiles<Config>` or more
 //   Products<T>           the matrix products
-//   load_box(...)         see feed.cuh
+//   has_boxes(params)     whether `load_box` can load a whole strip in one piece; see feed.cuh
 //   publish_stores()      what must come between plain stores to shared memory and the products
 #pragma once
 
@@ -45,7 +45,7 @@ class Pass {
     uint32_t step = 0;
     for (Walk<Config> walk(problem(), share_); walk.exists(); walk.advance(problem(), share_)) {
       if (TL_SELDOM(walk.lap != lap)) start_lap(lap = walk.lap);
-      const int stage = feed.wait_for(step);
+      const int stage = feed.wait_for(step, walk);
       float s[kCount];
       float d_p[kCount];
       products.find_scores(s, d_p, stage);

@@ -26,7 +26,7 @@ TL_DEVICE int32_t atomic_add(int32_t& total, int32_t value) { return atomicAdd(&
 TL_DEVICE void atomic_max(int32_t& largest, int32_t value) { atomicMax(&largest, value); }
 
 /// From Hopper on: if `is_wanted`, adds each value atomically to its place at `totals`, which is
-/// aligned to 16 bytes. It does not wait, and it is no branch.
+/// aligned to 16 bytes. It does not wait.
 TL_DEVICE void add_to_global(float* totals, const float (&values)[4], bool is_wanted) {
   asm volatile(
       "{.reg .pred p; setp.ne.b32 p, %5, 0; @p red.global.add.v4.f32 [%0], {%1, %2, %3, %4};}" ::

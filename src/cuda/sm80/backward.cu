@@ -60,10 +60,9 @@ struct OnAmpere : Geometry<kSide, kDim, 4096 / kDim, kDim == 64 ? 4 : 2> {
   template <class T>
   using Products = WarpProducts<T, OnAmpere>;
 
-  template <class AnyTile>
-  TL_DEVICE static bool load_box(const Params&, AnyTile&, int, const Rows&, ptx::Barrier&) {
-    return false;
-  }
+  TL_DEVICE static bool has_boxes(const Params& /*params*/) { return false; }
+  template <class... Arguments>
+  TL_DEVICE static void load_box(const Arguments&... /*arguments*/) {}
   TL_DEVICE static void publish_stores() {}
 };
 

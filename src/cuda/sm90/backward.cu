@@ -18,11 +18,12 @@ template <class Sizes>
 struct WithBoxes : Sizes {
   using Params = MappedParams;
 
+  TL_DEVICE static bool has_boxes(const Params& params) { return params.has_maps; }
+
   /// A lane copies the strip's box of one panel.
   template <class AnyTile>
-  TL_DEVICE static bool load_box(const Params& params, AnyTile& tile, int first_row,
+  TL_DEVICE static void load_box(const Params& params, AnyTile& tile, int first_row,
                                  const Rows& rows, ptx::Barrier& full) {
-    if (!params.has_maps) return false;
     const int panel = lane_index();
     if (panel == 0) ptx::arrive_expecting(full, kWarpRows * Sizes::kDim * sizeof(uint16_t));
     ptx::sync_warp();
@@ -36,7 +37,6 @@ struct WithBoxes : Sizes {
           full);
     }
     ptx::sync_warp();
-    return true;
   }
 
   TL_DEVICE static void publish_stores() { ptx::fence_async_proxy(); }

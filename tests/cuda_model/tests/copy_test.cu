@@ -1,4 +1,7 @@
 // cp.async.
+#include <algorithm>
+#include <numeric>
+
 #include "stage.cuh"
 
 namespace trunkline::cuda_model {
@@ -21,6 +24,25 @@ void expect_gather(int rows, bool hold) {
   const DeviceArray<uint16_t> out(values.size());
   check(run(gather, {128, sizeof(Stage)}, in.data(), rows, hold, out.data()));
   std::fill(values.begin() + rows * 64, values.end(), 0);
+  EXPECT_EQ(out.read(), values);
+}
+
+__global__ void reverse_words(const uint32_t* in, uint32_t* out) {
+  auto* words = &shared_as<uint32_t>();
+  const int lane = ptx::thread_index();
+  ptx::copy_4_bytes(words + lane, in + 31 - lane, lane != 5);
+  ptx::wait_for_copies();
+  out[lane] = words[lane];
+}
+
+TEST_P(Copies, CpAsyncMovesSingleWords) {
+  std::vector<uint32_t> values(32);
+  std::iota(values.begin(), values.end(), 1);
+  const DeviceArray<uint32_t> in(values);
+  const DeviceArray<uint32_t> out(values.size());
+  check(run(reverse_words, {32, 128}, in.data(), out.data()));
+  std::reverse(values.begin(), values.end());
+  values[5] = 0;
   EXPECT_EQ(out.read(), values);
 }
 

@@ -91,6 +91,51 @@ __global__ void by_wgmma_from_registers_by_rows(float* out) {
   store(d, out);
 }
 
+// Both operands lie with the summed axis across their rows, as dS^T and K do for dQ.
+template <class T>
+__global__ void by_wgmma_across_rows(float* out) {
+  struct Transposed {
+    cuda::Tile<kDepth, kRows> a;
+    cuda::Tile<kDepth, 64> b;
+  };
+  auto& operands = shared_as<Transposed>();
+  const int own = ptx::thread_index();
+  for (int i = 0; i < 64; ++i) {
+    operands.a.packet_at(own, i / 8)[i % 8] = static_cast<uint16_t>(ptx::pack<T>(a_at(i, own), 0));
+    operands.b.packet_at(own, i / 8)[i % 8] = static_cast<uint16_t>(ptx::pack<T>(b_at(own, i), 0));
+  }
+  ptx::fence_async_proxy();
+  ptx::sync_block();
+  const cuda::sm90::Operand a(operands.a);
+  const cuda::sm90::Operand b(operands.b);
+  float d[32];
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int k = 0; k < kDepth; k += 16) {
+    ptx::wgmma_across_rows<T>(d, a.across_rows(k, 0), b.across_rows(k, 0), k > 0);
+  }
+  ptx::wgmma_commit();
+  ptx::wgmma_wait<0>();
+  ptx::pin(d);
+  store(d, out);
+}
+
+__global__ void add_from_odd_threads(float* totals) {
+  const auto own = static_cast<float>(ptx::thread_index());
+  ptx::add_to_global(totals, {1, own, -own, 0.5F}, ptx::thread_index() % 2 == 1);
+}
+
+TEST_P(Warpgroups, MultiplyAcrossRows) {
+  EXPECT_TRUE(multiplies(by_wgmma_across_rows<Bf16>, 64));
+  EXPECT_TRUE(multiplies(by_wgmma_across_rows<Fp16>, 64));
+}
+
+TEST_P(Warpgroups, AddVectorsToGlobalMemory) {
+  const DeviceArray<float> totals(std::vector<float>{1, 2, 3, 4});
+  check(run(add_from_odd_threads, {128}, totals.data()));
+  EXPECT_EQ(totals.read(), (std::vector<float>{65, 4098, -4093, 36}));
+}
+
 TEST_P(Warpgroups, MultiplyFromShared) {
   EXPECT_TRUE(multiplies(by_wgmma_from_shared<Bf16, 32>, 32));
   EXPECT_TRUE(multiplies(by_wgmma_from_shared<Fp16, 32>, 32));
