@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import trunkline as tl
+from trunkline import answer
 from trunkline.bench.command import bench
 from trunkline.bench.devices import cpu_model
 from trunkline.bench.files import UsageError
@@ -46,6 +47,7 @@ def _run(arguments: Sequence[str] | None) -> int:
     commands.add_parser("info", help="show the devices, instruction set and threads in use")
     commands.add_parser("demo", help="run, check and time a batch with shared prefixes")
     add_options(commands.add_parser("bench", help="compare with the hardware's floor and PyTorch"))
+    answer.add_options(commands.add_parser("generate", help="answer many questions on a document"))
     options = parser.parse_args(arguments)
     if options.command is None:
         parser.print_help()
@@ -54,6 +56,8 @@ def _run(arguments: Sequence[str] | None) -> int:
     if options.command == "info":
         print(_describe(machine))
         return 0
+    if options.command == "generate":
+        return answer.answer(options)
     return demo() if options.command == "demo" else bench(options)
 
 

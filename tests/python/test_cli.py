@@ -35,6 +35,7 @@ BAD_USAGE = {
     "bench --page-size 70000": "at most 65,536 tokens",
     "bench --trace t.jsonl --page-size 48": "multiple of the page size 48, not 512",
     "bench --steps 3": "--steps needs --trace",
+    "bench --requests 3": "--requests needs --model",
     "bench cpu-short --trace t.jsonl": "cannot be combined",
     "bench --planning --plot p.png": "nothing to plot",
     "bench --trace t.jsonl --memory 2": "such as 500MB",

@@ -5,6 +5,7 @@ import textwrap
 from argparse import Namespace
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,10 @@ from typing import Any
 from tqdm import tqdm
 
 import trunkline as tl
+from trunkline import _pretrained
 from trunkline.bench import report, workloads
 from trunkline.bench.case import DTYPES
-from trunkline.bench.devices import BenchDevice, Cpu, usable_gpus
+from trunkline.bench.devices import BenchDevice, Cpu, choose_device
 from trunkline.bench.files import UsageError, require_writable, writing
 from trunkline.bench.forest import PAGE_TOKENS
 from trunkline.bench.measure import Method, Result, measure
@@ -42,7 +44,9 @@ def bench(options: Namespace) -> int:
     settle(options)
     _check_outputs(options)
     has_torch = find_spec("torch") is not None
-    device = _open_device(options, has_torch)
+    device = _open_device(options)
+    if options.model:
+        return _bench_model(options, device)
     with_peers = has_torch and not options.no_peers
     method = Method(
         options.dtype, options.rounds, with_peers, options.batch_invariant, options.page_size
@@ -75,13 +79,37 @@ def bench(options: Namespace) -> int:
     return 0 if right and (run.results or options.planning) else 1
 
 
+def _bench_model(options: Namespace, device: BenchDevice) -> int:
+    _pretrained.require_transformers()
+    versions = {"pytorch": _match_torch_threads(), "transformers": version("transformers")}
+    from trunkline.bench.model import ModelBench
+
+    options.dtype = options.dtype or _pretrained.default_dtype(device.name)
+    run = ModelBench(options, device)
+    run.run()
+    title = (
+        f"trunkline {tl.__version__} on {device.description}, {options.dtype}, "
+        f"PyTorch {versions['pytorch']}, transformers {versions['transformers']}"
+    )
+    record = {"version": tl.__version__, "hardware": device.description, "dtype": options.dtype}
+    try:
+        print(title, *run.sections(), sep="\n\n")
+    finally:
+        _write_json(options.json, record | versions | run.record())
+    return 0 if run.is_right else 1
+
+
+def _write_json(path: Path | None, record: dict[str, Any]) -> None:
+    if path:
+        with writing(path):
+            path.write_text(_as_json(record), encoding="utf-8")
+
+
 def _save(run: Run, title: str) -> None:
     """One output that fails does not cost a finished run its others."""
     options = run.options
     try:
-        if options.json:
-            with writing(options.json):
-                options.json.write_text(_as_json(run.record), encoding="utf-8")
+        _write_json(options.json, run.record)
     finally:
         if options.plot and run.results:
             from trunkline.bench.plot import save_plot
@@ -219,7 +247,7 @@ def _check_outputs(options: Namespace) -> None:
         require_known_format(options.plot)
 
 
-def _open_device(options: Namespace, has_torch: bool) -> BenchDevice:
+def _open_device(options: Namespace) -> BenchDevice:
     try:
         if options.threads:
             tl.set_num_threads(options.threads)
@@ -231,30 +259,17 @@ def _open_device(options: Namespace, has_torch: bool) -> BenchDevice:
         raise UsageError(str(error)) from None
 
     if options.fallback:
-        if not has_torch:
+        if not find_spec("torch"):
             raise UsageError(f"--fallback needs PyTorch: {INSTALL_EXTRAS}")
         from trunkline.bench.fallback import FallbackCpu
 
         return FallbackCpu()
-    gpus = usable_gpus()
-    wants_cpu = options.device == "cpu" or (not options.device and (options.threads or options.isa))
-    if wants_cpu or not (options.device or (gpus and has_torch and _torch_sees_gpus())):
+    implied = "cpu" if options.threads or options.isa else None
+    if (name := choose_device(options.device or implied)) == "cpu":
         return Cpu()
-    number = (options.device or "").partition(":")[2]
-    index = int(number) if number else min(gpus, default=0)
-    if index not in gpus:
-        raise UsageError(f"cuda:{index} is not a GPU that this build can use; see `trunkline info`")
-    if not (has_torch and _torch_sees_gpus()):
-        raise UsageError(f"timing on a GPU needs PyTorch with CUDA: {INSTALL_EXTRAS}")
     from trunkline.bench.torch_gpu import TorchGpu
 
-    return TorchGpu(index)
-
-
-def _torch_sees_gpus() -> bool:
-    import torch
-
-    return torch.cuda.is_available()
+    return TorchGpu(int(name.partition(":")[2]))
 
 
 def _match_torch_threads() -> str:

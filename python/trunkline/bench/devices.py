@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ import numpy as np
 import trunkline as tl
 from trunkline import _arrays, _core
 from trunkline.bench.arrays import NUMPY, Array, HostArray, aligned_empty
+from trunkline.bench.files import UsageError
 
 ROTATION_BYTES = 400_000_000
 MAX_COPIES = 4096
@@ -163,6 +165,28 @@ class Gpu(Device):
 
 def usable_gpus() -> list[int]:
     return [index for index, gpu in enumerate(tl.info().gpus) if gpu.supported]
+
+
+def choose_device(requested: str | None) -> str:
+    """Returns cpu or cuda:N, for a command that drives a GPU through PyTorch."""
+    gpus = usable_gpus()
+    if requested == "cpu" or not (requested or (gpus and _torch_sees_gpus())):
+        return "cpu"
+    number = (requested or "").partition(":")[2]
+    index = int(number) if number else min(gpus, default=0)
+    if index not in gpus:
+        raise UsageError(f"cuda:{index} is not a GPU that this build can use; see `trunkline info`")
+    if not _torch_sees_gpus():
+        raise UsageError(f"cuda:{index} needs PyTorch with CUDA: pip install torch")
+    return f"cuda:{index}"
+
+
+def _torch_sees_gpus() -> bool:
+    if not find_spec("torch"):
+        return False
+    import torch
+
+    return torch.cuda.is_available()
 
 
 def cpu_model() -> str:
