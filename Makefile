@@ -109,3 +109,5 @@ configure-%:
 
 build-%: configure-%
 	$(CCACHE) cmake --build build/$* -j $(JOBS)
+
+include tests/vllm/rules.mk
