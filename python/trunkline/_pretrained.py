@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from trunkline.bench.files import UsageError
+from trunkline.integrations._versions import transformers_problem
 
 # For machines that cannot reach the Hub.
 ARCHITECTURES: dict[str, dict[str, Any]] = {
@@ -25,8 +26,10 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
 
 
 def require_transformers() -> None:
-    if not (find_spec("torch") and find_spec("transformers")):
-        raise UsageError("running a model needs pip install 'trunkline[transformers]'")
+    if problem := transformers_problem():
+        raise UsageError(problem)
+    if not find_spec("torch"):
+        raise UsageError("PyTorch is not installed: pip install torch")
 
 
 @contextmanager

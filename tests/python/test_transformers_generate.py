@@ -44,7 +44,7 @@ def batch():
 @pytest.fixture
 def tight_pool(monkeypatch):
     monkeypatch.setattr(_pool, "LEAST_GROWTH_BYTES", 0)
-    monkeypatch.setattr(_pool, "LEAST_GROWTH_ROW_PAGES", 0)
+    monkeypatch.setattr(_pool, "LEAST_GROWTH_ROW_TOKENS", 0)
 
 
 @pytest.fixture
@@ -248,7 +248,7 @@ def test_a_graph_is_captured_again_only_when_it_no_longer_fits(model, captures, 
     assert captures == [38]
     monkeypatch.setattr(_decode, "SPARE_TABLE_PAGES", 0)
     assert_same_logits(model, inputs=tokens(3, 5), max_new_tokens=40)
-    assert captures[1:] == [26, 11]
+    assert captures[1:] == [10, 27]
     monkeypatch.setattr(_decode, "ROWS_THAT_COST_NOTHING", 1)
     ends = {"eos_token_id": list(range(1, 97, 4)), "max_new_tokens": 25}
     assert torch.equal(*both_ways(model, inputs=tokens(9, 5), **ends))

@@ -3,6 +3,11 @@
 Importing this registers `attn_implementation="trunkline"`.
 """
 
+from trunkline.integrations._versions import transformers_problem
+
+if _problem := transformers_problem():
+    raise ImportError(_problem)
+
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from trunkline.integrations.transformers import _continuous, _model

@@ -13,7 +13,7 @@ from trunkline.integrations.transformers import _graphs
 from trunkline.integrations.transformers._model import PackedModel
 from trunkline.integrations.transformers._patterns import Pattern
 from trunkline.integrations.transformers._plans import Plans
-from trunkline.integrations.transformers._pool import Pool, pages_for
+from trunkline.integrations.transformers._pool import Pool
 
 LEAST_STEPS_TO_CAPTURE = 4  # capturing costs the host about as much as two eager steps
 ROWS_THAT_COST_NOTHING = 64  # up to here, a GPU's time goes to reading the weights
@@ -109,7 +109,7 @@ class Decoder:
         except tl.CacheFullError:
             self._drop_step()
             rows = len(seqs)
-            self._pool.make_room(rows, rows * pages_for(self._steps_left), rows)
+            self._pool.make_room(rows, rows * self._pool.pages_for(self._steps_left), rows)
             return self._pool.extend(seqs, 1)
 
     def _drop_step(self) -> None:
@@ -121,7 +121,7 @@ class Decoder:
         self._drop_step()
         if self._may_capture and self._steps_left >= LEAST_STEPS_TO_CAPTURE:
             rows, width = step.block_table.shape
-            width += min(pages_for(self._steps_left), max(width, SPARE_TABLE_PAGES))
+            width += min(self._pool.pages_for(self._steps_left), max(width, SPARE_TABLE_PAGES))
             self._step = _ReplayedStep(self._model, self._pool, rows, width)
         else:
             self._step = _EagerStep(self._model, self._pool)

@@ -16,7 +16,7 @@ from trunkline.integrations.transformers._model import PackedModel
 from trunkline.integrations.transformers._pool import PromptCache
 from trunkline.integrations.transformers._prefill import prefill
 
-CHUNK_TOKENS = {"cpu": 1024, "cuda": 8192}
+CHUNK_TOKENS = {"cpu": 512, "cuda": 8192}
 
 
 def generate(model: Any, *inputs: Any, **arguments: Any) -> Any:

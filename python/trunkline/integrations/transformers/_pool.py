@@ -11,14 +11,12 @@ import trunkline as tl
 from trunkline._paged_cache import Step
 from trunkline.integrations.transformers._model import LayerShape, PackedModel
 
-PAGE_TOKENS = 16
+# A row wastes about a page: the copy of a shared one, and the end of its last. On the CPU, pages
+# of 8 cost attention 3% at most.
+CPU_PAGE_TOKENS, GPU_PAGE_TOKENS = 8, 16
 # Growing copies the pool, and on a GPU captures the step again, so it must be rare.
 LEAST_GROWTH_BYTES = 64 * 2**20
-LEAST_GROWTH_ROW_PAGES = 4
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+LEAST_GROWTH_ROW_TOKENS = 160
 
 
 class Pool:
@@ -26,13 +24,14 @@ class Pool:
 
     def __init__(self, shapes: Sequence[LayerShape]) -> None:
         self.shapes = shapes
+        self.page_tokens = CPU_PAGE_TOKENS if shapes[0].device.type == "cpu" else GPU_PAGE_TOKENS
         self._caches = {
             shape: tl.PagedCache(
                 1,
                 shape.kv_heads,
                 shape.qk_dim,
                 layers=layers,
-                page_size=PAGE_TOKENS,
+                page_size=self.page_tokens,
                 v_dim=shape.v_dim,
                 dtype=shape.dtype,
                 device=shape.device,
@@ -48,6 +47,9 @@ class Pool:
     @property
     def pages(self) -> int:
         return self._first.pages
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens)
 
     def _take_views(self) -> None:
         taken: Counter[LayerShape] = Counter()
@@ -65,7 +67,9 @@ class Pool:
         """For `now` more pages, and a part of the `later` ones that `rows` sequences may need."""
         needed = self._first.used_pages + now
         growth = max(
-            needed // 4, LEAST_GROWTH_BYTES // self.page_bytes, LEAST_GROWTH_ROW_PAGES * rows
+            needed // 4,
+            LEAST_GROWTH_BYTES // self.page_bytes,
+            rows * self.pages_for(LEAST_GROWTH_ROW_TOKENS),
         )
         if (total := needed + min(later, growth)) > self.pages:
             self._each("reserve", total)
@@ -125,7 +129,7 @@ class PromptCache:
     @property
     def token_bytes(self) -> int:
         """Of one token's K and V, over all layers. It is 0 before the first call."""
-        return self._pool.page_bytes // PAGE_TOKENS if self._pool else 0
+        return self._pool.page_bytes // self._pool.page_tokens if self._pool else 0
 
     @property
     def peak_bytes(self) -> int:

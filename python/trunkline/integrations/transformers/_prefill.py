@@ -19,7 +19,7 @@ import trunkline as tl
 from trunkline.integrations.transformers._model import PackedModel
 from trunkline.integrations.transformers._patterns import Pattern
 from trunkline.integrations.transformers._plans import Plans
-from trunkline.integrations.transformers._pool import PAGE_TOKENS, Pool, pages_for
+from trunkline.integrations.transformers._pool import Pool
 
 Integers = NDArray[np.int64]
 
@@ -60,10 +60,10 @@ def _make_room(pool: Pool, prompts: Sequence[_Prompt], steps: int) -> None:
     now = later = 0
     for prompt in prompts:
         length = len(prompt.tokens)
-        now += pages_for(length) - prompt.known // PAGE_TOKENS
+        now += pool.pages_for(length) - prompt.known // pool.page_tokens
         if steps:  # all copies but one then need a last page of their own
-            later += prompt.copies * (pages_for(length + steps) - length // PAGE_TOKENS)
-            later -= length % PAGE_TOKENS > 0
+            later += prompt.copies * (pool.pages_for(length + steps) - length // pool.page_tokens)
+            later -= length % pool.page_tokens > 0
     pool.make_room(now, later, sum(prompt.copies for prompt in prompts))
 
 
@@ -89,10 +89,10 @@ class _Chunk:
         self._origins = np.concatenate([inherited, self.size + np.arange(count)])
         # A fork inside a page has copied that page before this pass could fill it. So the tokens
         # that it lacks are written to the copy too.
-        places = np.arange(known - known % PAGE_TOKENS, known + count)
+        places = np.arange(known - known % pool.page_tokens, known + count)
         places = places[self._origins[places] >= 0]
-        pages = step.block_table[0, places // PAGE_TOKENS].astype(np.int64)
-        self.slots.append(pages * PAGE_TOKENS + places % PAGE_TOKENS)
+        pages = step.block_table[0, places // pool.page_tokens].astype(np.int64)
+        self.slots.append(pages * pool.page_tokens + places % pool.page_tokens)
         self.sources.append(self._origins[places])
         self.tokens.append(tokens[known : known + count])
         self.positions.append(step.positions)

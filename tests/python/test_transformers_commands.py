@@ -1,7 +1,7 @@
 """`trunkline generate` and `trunkline bench --model`, on a small model in a folder."""
 
 import json
-import sys
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -14,6 +14,7 @@ from trunkline import _pretrained
 from trunkline.bench import generation
 from trunkline.bench import model as model_bench
 from trunkline.cli import main
+from trunkline.integrations import _versions
 from trunkline.integrations.transformers._model import PackedModel
 
 ENDS = list(range(1, 97, 9))
@@ -159,8 +160,9 @@ def test_a_refused_model_gets_one_line(run, tokenizer, tmp_path):
         assert "does not support MambaForCausalLM" in err.splitlines()[-1]
 
 
-def test_without_transformers(run, monkeypatch):
-    monkeypatch.setitem(sys.modules, "transformers", None)
+@pytest.mark.parametrize("installed", [lambda _: "5.9.0", lambda _: version("no-such-package")])
+def test_without_a_recent_transformers(installed, run, monkeypatch):
+    monkeypatch.setattr(_versions, "version", installed)
     for command in ("generate --prompts q.txt", "bench"):
         status, _, err = run(command)
         assert status == 2
