@@ -42,7 +42,9 @@ def score_options(module: nn.Module, arguments: dict[str, Any]) -> dict[str, Any
 
 def token_major(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Turns [batch, heads, seq, dim] into views of [batch, seq, heads, dim], of one dtype."""
-    q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (query, key, value))
+    q, k, v = query, key, value
+    if not q.stride(3) == k.stride(3) == v.stride(3) == 1:
+        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
     if not q.dtype == k.dtype == v.dtype:  # under autocast, the rotary embedding gives float32
         dtype = min(v.dtype, k.dtype, q.dtype, key=lambda dtype: dtype.itemsize)
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)

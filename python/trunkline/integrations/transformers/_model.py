@@ -109,14 +109,18 @@ class PackedModel:
         if self.device.type == "meta":  # offloaded weights, whose hooks move the inputs
             self.device = torch.device("cpu")
         self._keeps_logits = model._supports_logits_to_keep()
-        configs = (vars(module).get("config") for module in model.modules())
-        self._configs = list(
-            {id(c): c for c in configs if isinstance(c, PreTrainedConfig)}.values()
-        )
+        modules = [vars(module) for module in model.modules()]
+        configs = {id(config): config for config in (each.get("config") for each in modules)}
+        self._configs = [each for each in configs.values() if isinstance(each, PreTrainedConfig)]
         known = _known.setdefault(model, _Known())
         self._lock = known.lock
         kind = self.device.type
-        formats = [(weight.shape, weight.dtype, weight.device) for weight in model.parameters()]
+        formats = [
+            (weight.shape, weight.dtype, weight.device)
+            for module in modules
+            for weight in module["_parameters"].values()
+            if weight is not None
+        ]
         self.is_on_one_device = all(device == self.device for *_, device in formats)
         weights = formats, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         if known.weights != weights:
