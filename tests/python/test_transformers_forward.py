@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, CompileConfig
 
 import trunkline as tl
 import trunkline.integrations.transformers
@@ -81,6 +81,23 @@ def test_stock_generate(kind, cache):
             model, lambda inputs=inputs: model.generate(**inputs, return_dict_in_generate=True)
         )
         assert_close(torch.stack(ours.logits), torch.stack(expected.logits))
+
+
+def test_stock_generate_compiles_its_step_with_a_static_cache():
+    model, mask = small("qwen3", num_hidden_layers=1), padding("left")
+    inputs = {"input_ids": tokens(*mask.shape), "attention_mask": mask, "max_new_tokens": 6}
+    expected, graphs = model.generate(**inputs), []
+    compiling = CompileConfig(backend=lambda graph, *_, **__: graphs.append(graph) or graph)
+    compiling._compile_all_devices = True  # as it does by itself on a GPU
+    model.set_attn_implementation("trunkline")
+    ours = model.generate(**inputs, cache_implementation="static", compile_config=compiling)
+    assert torch.equal(ours, expected)
+    assert 1 <= len(graphs) <= 2
+
+
+def test_layers_that_get_no_mask():
+    model = small("vit", auto=AutoModel, image_size=8, patch_size=2, head_dim=8)
+    assert_same_output(model, pixel_values=torch.randn(2, 3, 8, 8))
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "mistral", "llama4_text"])

@@ -1,9 +1,7 @@
 """A GPU driven through PyTorch, which provides CUDA graphs and events."""
 
-import gc
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,6 +9,7 @@ import numpy as np
 import torch
 
 import trunkline as tl
+from trunkline._collection import without_collection
 from trunkline.bench.arrays import Array, Arrays, HostArray
 from trunkline.bench.case import FLOAT8
 from trunkline.bench.devices import BenchDevice, Call, Gpu, Limits, Sweep
@@ -52,16 +51,6 @@ class TorchArrays(Arrays):
         return array.exp()
 
 
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Destroying an old graph or plan in the middle of a capture can spoil it."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-
-
 def _time_with_events(launch: Callable[[], list[Any]], calls: int) -> tuple[float, list[Any]]:
     start, stop = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
     launch()  # keeps the GPU busy while the host queues the timed one
@@ -95,7 +84,7 @@ class TorchGpu(Gpu, BenchDevice):
                 written.fill_(math.nan)  # so that only what the graph writes can pass the check
         calls = list(calls) * -(-LEAST_CALLS_PER_GRAPH // len(calls))
         graph = cuda.CUDAGraph()
-        with _without_collection(), cuda.graph(graph, stream=self._capture_stream):
+        with without_collection(), cuda.graph(graph, stream=self._capture_stream):
             outputs = [call() for call in calls]
 
         def replay() -> list[Any]:

@@ -1,12 +1,17 @@
 """Replaying a model's step as a CUDA graph."""
 
+import threading
 import warnings
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from trunkline._collection import without_collection
+
 Run = Callable[[], Tensor]
+
+_side_streams = threading.local()  # kept, since cuBLAS holds a workspace for each that it has met
 
 
 def can_capture(device: torch.device) -> bool:
@@ -16,7 +21,8 @@ def can_capture(device: torch.device) -> bool:
 def run_and_capture(run: Run, device: torch.device) -> tuple[Tensor, Run | None]:
     """Returns the result of one run, and a function that repeats it, if a graph can hold it."""
     with torch.cuda.device(device):
-        caller, side = torch.cuda.current_stream(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        caller, fresh = torch.cuda.current_stream(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        side = vars(_side_streams).setdefault(str(device), fresh)
         side.wait_stream(caller)
         try:
             # Libraries set up their workspaces for each stream, which they cannot while capturing.
@@ -45,11 +51,12 @@ def _capture(run: Run) -> Run | None:
     # `torch.cuda.graph` would also collect garbage and empty the allocator's cache, on each call.
     graph = torch.cuda.CUDAGraph()
     try:
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            result = run()
-        finally:
-            graph.capture_end()
+        with without_collection():
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                result = run()
+            finally:
+                graph.capture_end()
     except RuntimeError as error:
         warnings.warn(
             f"The model's step cannot be captured as a CUDA graph, and runs eagerly: {error}. "

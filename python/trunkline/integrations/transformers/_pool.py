@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 import trunkline as tl
 from trunkline._paged_cache import Step
 from trunkline.integrations.transformers._model import LayerShape, PackedModel
@@ -17,6 +19,17 @@ CPU_PAGE_TOKENS, GPU_PAGE_TOKENS = 8, 16
 # Growing copies the pool, and on a GPU captures the step again, so it must be rare.
 LEAST_GROWTH_BYTES = 64 * 2**20
 LEAST_GROWTH_ROW_TOKENS = 160
+
+
+def _require_memory(size: int, device: torch.device) -> None:
+    """The pages do not come from PyTorch's allocator, which keeps what it has once had."""
+    if device.type == "cuda" and size > torch.cuda.mem_get_info(device)[0]:
+        torch.cuda.empty_cache()
+        if size > (free := torch.cuda.mem_get_info(device)[0]):
+            raise torch.OutOfMemoryError(
+                f"K and V need {size / 1e9:.1f} GB on {device}, which has {free / 1e9:.1f} GB "
+                "free. Give fewer or shorter prompts."
+            )
 
 
 class Pool:
@@ -72,7 +85,9 @@ class Pool:
             rows * self.pages_for(LEAST_GROWTH_ROW_TOKENS),
         )
         if (total := needed + min(later, growth)) > self.pages:
-            self._each("reserve", total)
+            for shape, cache in self._caches.items():
+                _require_memory(total * cache.page_bytes, shape.device)
+                cache.reserve(total)
             self._take_views()
 
     def add(self, tokens: Any) -> int:
@@ -113,7 +128,8 @@ class PromptCache:
 
     A later prompt that begins as an earlier one did is not prefilled again, to the last whole
     page. The cache grows only to what a single call needs, and then forgets the oldest prompts.
-    It belongs to one model: make a new one if the weights or the adapter change.
+    A call that fails midway empties it. It belongs to one model: make a new one if the weights
+    or the adapter change.
     """
 
     def __init__(self) -> None:
@@ -151,7 +167,8 @@ class PromptCache:
                     "cache holds the prompts of another model, dtype or device. "
                     "Pass a new PromptCache()."
                 )
-            try:
-                yield self._pool
-            finally:
-                self._pool.free_all()
+            # A call that fails may leave pages half written, so only one that ends gives it back.
+            pool, self._pool = self._pool, None
+            yield pool
+            pool.free_all()
+            self._pool = pool
