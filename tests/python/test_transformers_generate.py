@@ -137,7 +137,12 @@ SEARCHES = {
     "guidance": {"guidance_scale": 1.5},
     "beams": {"num_beams": 3, "num_return_sequences": 2},
     "beams_that_end": {"num_beams": 3, "eos_token_id": ENDS, "length_penalty": 0.5},
-    "beams_that_stop_early": {"num_beams": 2, "eos_token_id": ENDS, "early_stopping": True},
+    "beams_that_stop_early": {
+        "num_beams": 2,
+        "eos_token_id": ENDS,
+        "early_stopping": True,
+        "length_penalty": 3.0,
+    },
     "sampled_beams": {"num_beams": 2, "do_sample": True},
     "rows_that_stop_without_an_end_token": {"stopping_criteria": [lambda ids, _: ids[:, -1] < 30]},
 }
