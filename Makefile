@@ -5,29 +5,42 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
 BIN := .venv/bin
 NEED := PYTHON=$(PYTHON) scripts/need.sh
-CTEST := ctest --output-on-failure --no-tests=error -j $(JOBS) --test-dir
+# Stages that use every core give way to those that cannot, so that none of those is left for last.
+WIDE := nice -n 10
+CTEST := $(WIDE) ctest --output-on-failure --no-tests=error -j $(JOBS) --test-dir
 PACKAGE_SOURCES := CMakeLists.txt pyproject.toml \
                    $(shell find cmake include python src -type f -not -name '*.pyc')
 CPP_FILES := $(shell find examples include python src tests -type f \
                \( -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu' \))
 
 .PHONY: demo gpu-check gpu-check-prepare test test-cpp test-sanitize test-emulated test-python \
-        lint lint-format lint-cpp lint-python format clean
+        build-library lint lint-format lint-cpp lint-python format clean
+
+# `make test` and `make lint` start each stage as soon as they can, and print it when it ends.
+ifeq ($(filter-out test lint,$(or $(MAKECMDGOALS),demo)),)
+MAKEFLAGS += --jobs --output-sync=target
+export OMP_WAIT_POLICY := passive
+WHEN_CACHED := build-library
+else
 .NOTPARALLEL:
+endif
 
 demo: .venv/installed
 	$(BIN)/trunkline demo
 
 test: test-cpp test-sanitize test-emulated test-python
 
-test-cpp: build-native
-	$(CTEST) build/native -LE emulated
+# CTest writes to the folder that it is given, so each of these has another.
 
-test-sanitize: build-sanitize
-	$(CTEST) build/sanitize -LE emulated -E 'weak_symbols|model_[1-9]'
+test-cpp: build-native
+	$(CTEST) build/native -LE 'emulated|sanitize'
+
+test-sanitize: build-native
+	$(CCACHE) $(WIDE) cmake --build build/native -j $(JOBS) --target sanitized
+	$(CTEST) build/native/tests -L sanitize
 
 test-emulated: build-native build-aarch64
-	$(CTEST) build/native -L emulated --no-tests=ignore
+	$(CTEST) build/native/tests/cpp -L emulated --no-tests=ignore
 	$(CTEST) build/aarch64
 
 test-python: .venv/installed-test
@@ -45,20 +58,20 @@ gpu-check-prepare:
 
 lint: lint-format lint-python lint-cpp
 
-lint-format: .venv/installed-test
+lint-format: .venv/dependencies
 	@$(NEED) clang-format
 	@clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/ruff format --check
 
-lint-python: .venv/installed-test
+lint-python: .venv/dependencies
 	$(BIN)/ruff check
 	$(BIN)/mypy
 
 lint-cpp: .venv/installed-test configure-native configure-aarch64
 	@$(NEED) clang-tidy libomp-dev
-	$(BIN)/python scripts/tidy.py build/native build/python build/aarch64
+	$(WIDE) $(BIN)/python scripts/tidy.py build/native build/python build/aarch64
 
-format: .venv/installed-test
+format: .venv/dependencies
 	@$(NEED) clang-format
 	@clang-format -i $(CPP_FILES)
 	$(BIN)/ruff format
@@ -67,13 +80,17 @@ clean:
 	rm -rf build .venv
 
 # The tests' package is the native build's objects once more, so they come from a cache.
+# ccache takes nvcc's -gencode for -g, and would then tell the two builds' folders apart.
 
-CCACHE := CCACHE_DIR=$(CURDIR)/build/ccache CXX=$${CXX:-c++}
+CCACHE := CCACHE_DIR=$(CURDIR)/build/ccache CCACHE_NOHASHDIR=1 CCACHE_DEPEND=1 CXX=$${CXX:-c++}
 LAUNCHERS := CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CUDA_COMPILER_LAUNCHER=ccache
 
 # The Python package, installed as a user would install it.
 
 PIP_INSTALL := SKBUILD_BUILD_DIR=build/python CMAKE_EXPORT_COMPILE_COMMANDS=ON $(BIN)/pip install
+
+# The tests' packages are not compiled by pip, so Python must keep what it compiles on import.
+unexport PYTHONDONTWRITEBYTECODE
 
 $(BIN)/pip:
 	@$(NEED) g++ python3 python3-venv python3-dev
@@ -83,31 +100,41 @@ $(BIN)/pip:
 	$(PIP_INSTALL) .
 	@touch $@
 
-.venv/installed-test: $(PACKAGE_SOURCES) | $(BIN)/pip
+# With a package that has no extension yet, so that the download need not wait for the compiler.
+.venv/dependencies: pyproject.toml | $(BIN)/pip
+	@rm -f .venv/installed
+	$(BIN)/pip install --no-compile '.[test]' nanobind --config-settings=wheel.cmake=false
+	@touch $@
+
+.venv/installed-test: $(PACKAGE_SOURCES) .venv/dependencies | $(WHEN_CACHED)
 	@$(NEED) ccache
-	$(CCACHE) $(PIP_INSTALL) '.[test]' nanobind \
+	$(CCACHE) $(PIP_INSTALL) --no-deps . \
 	  $(addprefix --config-settings=cmake.define.,$(LAUNCHERS) TRUNKLINE_WERROR=ON)
 	@touch $@ .venv/installed
 
 # The C++ builds: build-NAME configures and builds build/NAME.
 
-SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
-
 native_PACKAGES := libgtest-dev qemu-user
-native_OPTIONS := -DCMAKE_BUILD_TYPE=Release -DTRUNKLINE_WERROR=ON
-sanitize_PACKAGES := libgtest-dev
-sanitize_OPTIONS := -DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS='-O1 -g1 $(SANITIZERS)' \
-                    -DTRUNKLINE_CUDA=OFF
+native_OPTIONS := -DTRUNKLINE_SANITIZED_TESTS=ON
 aarch64_PACKAGES := g++-aarch64-linux-gnu googletest qemu-user
-aarch64_OPTIONS := $(native_OPTIONS) -DTRUNKLINE_CUDA=OFF -DTRUNKLINE_ARM_FP16=ON \
+aarch64_OPTIONS := -DTRUNKLINE_CUDA=OFF -DTRUNKLINE_ARM_FP16=ON \
                    --no-warn-unused-cli --toolchain cmake/aarch64-linux-gnu.cmake
 
 configure-%:
 	@$(NEED) g++ cmake ninja-build ccache $($*_PACKAGES)
 	$(CCACHE) cmake -B build/$* -G Ninja -DTRUNKLINE_TESTS=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
-	  $(addprefix -D,$(LAUNCHERS)) $($*_OPTIONS)
+	  -DCMAKE_BUILD_TYPE=Release -DTRUNKLINE_WERROR=ON $(addprefix -D,$(LAUNCHERS)) $($*_OPTIONS)
 
 build-%: configure-%
-	$(CCACHE) cmake --build build/$* -j $(JOBS)
+	$(CCACHE) $(WIDE) cmake --build build/$* -j $(JOBS)
+
+# The Python tests wait for this part alone.
+build-library: configure-native
+	$(CCACHE) cmake --build build/native -j $(JOBS) --target trunkline
+
+build-native: build-library
+
+# So that no build waits for the cross compiler's download.
+configure-aarch64: | configure-native
 
 include tests/vllm/rules.mk

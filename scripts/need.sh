@@ -22,6 +22,10 @@ present() {
   esac
 }
 
+# make runs several of these at once, and a package that is being installed may seem present.
+exec 9<"$0"
+! command -v flock >/dev/null || flock 9
+
 missing=
 for package in "$@"; do
   present "$package" >/dev/null 2>&1 || missing="$missing $package"

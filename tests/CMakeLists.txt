@@ -1,3 +1,5 @@
+option(TRUNKLINE_SANITIZED_TESTS "Add the target `sanitized`, and tests labelled `sanitize`" OFF)
+
 if(CMAKE_CROSSCOMPILING)
   set(TRUNKLINE_GOOGLETEST_SOURCE /usr/src/googletest CACHE PATH "GoogleTest's sources")
   set(BUILD_GMOCK OFF)
@@ -5,20 +7,49 @@ if(CMAKE_CROSSCOMPILING)
   target_compile_options(gtest PRIVATE -O0 -w)
 else()
   find_package(GTest REQUIRED)
-  add_subdirectory(cuda_model)
 endif()
 
-add_subdirectory(cpp)
+# Objects that use GoogleTest. The time of a test goes into the library and the reference, so they
+# need no optimisation, and then half of their compilation would go into its header.
+function(add_test_objects name)
+  add_library(${name} OBJECT ${ARGN})
+  target_link_libraries(${name} PUBLIC GTest::gtest_main)
+  target_compile_options(${name} PRIVATE -O0)
+  if(name STREQUAL test_headers)
+    target_precompile_headers(${name} PRIVATE <gtest/gtest.h> <cmath> <functional> <random> <thread>)
+  else()
+    target_precompile_headers(${name} REUSE_FROM test_headers)
+  endif()
+endfunction()
 
-add_executable(example_shared_prompt ../examples/shared_prompt.cpp)
-target_link_libraries(example_shared_prompt PRIVATE trunkline::trunkline)
-add_test(NAME example COMMAND example_shared_prompt)
+file(CONFIGURE OUTPUT empty.cpp CONTENT "")
+add_test_objects(test_headers ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
 
+set(isas)
 foreach(isa baseline avx2 avx512 avx512bf16 neon neonfp16)
   if(TARGET trunkline_cpu_${isa})
+    list(APPEND isas ${isa})
     add_test(NAME weak_symbols_${isa}
              COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa}
                      "-DOBJECTS=$<TARGET_OBJECTS:trunkline_cpu_${isa}>"
                      -P ${CMAKE_CURRENT_SOURCE_DIR}/cpp/weak_symbols.cmake)
   endif()
 endforeach()
+
+add_executable(example_shared_prompt ../examples/shared_prompt.cpp)
+target_link_libraries(example_shared_prompt PRIVATE trunkline::trunkline)
+add_test(NAME example COMMAND example_shared_prompt)
+
+if(TRUNKLINE_SANITIZED_TESTS)
+  include(sanitize.cmake)
+  add_sanitized_copy(example_shared_prompt)
+  add_sanitized_program(sanitized_example $<TARGET_OBJECTS:example_shared_prompt_sanitized>
+                        ${without_cuda})
+  add_test(NAME sanitized_example COMMAND sanitized_example)
+  set_tests_properties(sanitized_example PROPERTIES LABELS sanitize)
+endif()
+
+if(NOT CMAKE_CROSSCOMPILING)
+  add_subdirectory(cuda_model)
+endif()
+add_subdirectory(cpp)

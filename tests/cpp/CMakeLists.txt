@@ -10,17 +10,24 @@ add_library(test_support OBJECT
 target_link_libraries(test_support PUBLIC test_objects)
 # Fused multiply-adds would make the plain computation, and so the tolerance, differ by machine.
 target_compile_options(test_support PRIVATE -O2 -ffp-contract=off)
-# The sanitizers are for the library, and would spend most of their time in the reference.
-target_compile_options(test_support PRIVATE -fno-sanitize=address,undefined)
 
-# The time goes into the library and the reference, so these need no optimisation.
-add_library(test_suites OBJECT
-  append_test.cpp attention_test.cpp bad_values_test.cpp capacity_test.cpp cases.cpp dense_test.cpp
-  errors_test.cpp feature_cases.cpp feature_errors_test.cpp fixture.cpp fp8_test.cpp graph_test.cpp
-  invariance_test.cpp latent_cases.cpp merge_test.cpp offsets_test.cpp paged_cache_test.cpp
-  plan_test.cpp planner_test.cpp random_case.cpp rotate_test.cpp sequence_cache_test.cpp stream_test.cpp)
-target_link_libraries(test_suites PUBLIC test_objects GTest::gtest_main)
-target_compile_options(test_suites PUBLIC -O0)
+# Those from which `add_emulated_test` selects, and then the others.
+add_test_objects(test_suites
+  append_test.cpp attention_test.cpp cases.cpp feature_cases.cpp fixture.cpp fp8_test.cpp
+  latent_cases.cpp merge_test.cpp plan_test.cpp random_case.cpp rotate_test.cpp)
+target_link_libraries(test_suites PUBLIC test_objects)
+if(NOT CMAKE_CROSSCOMPILING)
+  target_sources(test_suites PRIVATE
+    bad_values_test.cpp capacity_test.cpp dense_test.cpp errors_test.cpp feature_errors_test.cpp
+    graph_test.cpp invariance_test.cpp offsets_test.cpp paged_cache_test.cpp planner_test.cpp
+    sequence_cache_test.cpp stream_test.cpp)
+endif()
+
+add_test_objects(cpu_suites cpu_test.cpp)
+target_link_libraries(cpu_suites PUBLIC test_objects)
+if(TRUNKLINE_ARM_FP16)
+  target_sources(cpu_suites PRIVATE arm_fp16_test.cpp)
+endif()
 
 # These need a CUDA runtime, and each program compiles them against its own.
 set(planner_sources device_planner_test.cpp prefill_test.cpp racing_batch_test.cpp twins.cpp)
@@ -28,33 +35,42 @@ set(cuda_sources ${planner_sources} device_test.cpp support/cuda_queue.cpp)
 set_source_files_properties(${planner_sources} PROPERTIES
   INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/src COMPILE_OPTIONS -ffp-contract=off)
 
-add_executable(native_tests cpu_test.cpp support/native_backends.cpp)
-target_link_libraries(native_tests PRIVATE test_support test_suites trunkline::trunkline)
-if(TRUNKLINE_ARM_FP16)
-  target_sources(native_tests PRIVATE arm_fp16_test.cpp)
-endif()
+add_test_objects(native_suites support/native_backends.cpp)
+target_link_libraries(native_suites PUBLIC test_objects)
 if(TRUNKLINE_HAS_CUDA)
-  target_sources(native_tests PRIVATE ${cuda_sources})
-  target_compile_definitions(native_tests PRIVATE TL_HAS_CUDA)
-  target_include_directories(native_tests SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_sources(native_suites PRIVATE ${cuda_sources})
+  target_compile_definitions(native_suites PRIVATE TL_HAS_CUDA)
+  target_include_directories(native_suites SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 endif()
+add_executable(native_tests)
+target_link_libraries(native_tests PRIVATE cpu_suites native_suites test_support test_suites
+                                           trunkline::trunkline)
 
 if(TARGET trunkline_on_model)
-  add_executable(model_tests model_test.cpp support/model_backends.cpp ${cuda_sources})
-  target_link_libraries(model_tests PRIVATE test_support test_suites trunkline_on_model)
+  add_test_objects(model_suites model_test.cpp support/model_backends.cpp device_test.cpp
+                                support/cuda_queue.cpp)
+  add_test_objects(planner_suites ${planner_sources})
+  target_link_libraries(model_suites PUBLIC test_objects cuda_model)
+  target_link_libraries(planner_suites PUBLIC test_objects cuda_model)
+  add_executable(model_tests)
+  target_link_libraries(model_tests PRIVATE model_suites planner_suites test_support test_suites
+                                            trunkline_on_model)
 endif()
 
 # Splits a program into shards that CTest runs side by side. Its tests are too many and too short
 # for a process each.
 function(add_sharded_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "SHARDS;LABEL" "COMMAND;ENVIRONMENT")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "FIRST_ONLY" "SHARDS;LABEL" "COMMAND;ENVIRONMENT")
   math(EXPR last "${arg_SHARDS} - 1")
+  if(arg_FIRST_ONLY)
+    set(last 0)
+  endif()
   foreach(shard RANGE ${last})
     add_test(NAME ${name}_${shard} COMMAND ${arg_COMMAND} --gtest_brief=1)
     # Spinning threads would starve the other shards.
     set(environment GTEST_TOTAL_SHARDS=${arg_SHARDS} GTEST_SHARD_INDEX=${shard}
                     OMP_WAIT_POLICY=passive ${arg_ENVIRONMENT})
-    set_tests_properties(${name}_${shard} PROPERTIES LABELS ${arg_LABEL} TIMEOUT 1200
+    set_tests_properties(${name}_${shard} PROPERTIES LABELS ${arg_LABEL} TIMEOUT 2400
                                                      ENVIRONMENT "${environment}")
   endforeach()
 endfunction()
@@ -86,6 +102,22 @@ if(TARGET model_tests)
   add_sharded_test(model SHARDS 7 LABEL model COMMAND model_tests)
 endif()
 add_sharded_test(native SHARDS 4 LABEL native COMMAND native_tests)
+
+if(TRUNKLINE_SANITIZED_TESTS)
+  add_sanitized_program(sanitized_native_tests support/native_backends.cpp ${without_cuda})
+  target_link_libraries(sanitized_native_tests PRIVATE cpu_suites test_support test_suites)
+  add_sanitized_copy(planner_suites)  # which instantiate the planner themselves
+  add_sanitized_program(sanitized_model_tests
+    $<TARGET_OBJECTS:trunkline_on_model_sanitized> $<TARGET_OBJECTS:cuda_model_sanitized>
+    $<TARGET_OBJECTS:planner_suites_sanitized>)
+  target_link_libraries(sanitized_model_tests PRIVATE model_suites test_support test_suites)
+
+  # Some tests ask for too much memory. Tracing each allocation in full is slow.
+  set(asan ENVIRONMENT ASAN_OPTIONS=allocator_may_return_null=1:malloc_context_size=4)
+  add_sharded_test(sanitized_model SHARDS 7 FIRST_ONLY LABEL sanitize ${asan}
+                   COMMAND sanitized_model_tests)
+  add_sharded_test(sanitized_native SHARDS 4 LABEL sanitize ${asan} COMMAND sanitized_native_tests)
+endif()
 
 find_program(QEMU_X86_64 qemu-x86_64)
 if(QEMU_X86_64 AND TARGET trunkline_cpu_avx2)

@@ -43,14 +43,29 @@ target_link_libraries(trunkline_on_model PUBLIC cuda_model PRIVATE trunkline_hos
 target_compile_definitions(trunkline_on_model PRIVATE TL_CUDA_ARCHITECTURES=80,90)
 
 set(portable_tests copy_test.cu product_test.cu thread_test.cu)
-set(instruction_tests ${portable_tests} sm90_fp8_test.cu sm90_tma_test.cu sm90_wgmma_test.cu)
+set(hopper_tests sm90_fp8_test.cu sm90_tma_test.cu sm90_wgmma_test.cu)
+set(instruction_tests ${portable_tests} ${hopper_tests})
 list(TRANSFORM instruction_tests PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/tests/)
 compile_as_cxx(${instruction_tests})
-add_executable(cuda_model_tests ${instruction_tests} tests/fault_test.cpp tests/runtime_test.cpp
-                                tests/stream_test.cpp)
-target_link_libraries(cuda_model_tests PRIVATE cuda_model GTest::gtest_main)
+add_test_objects(cuda_model_suites ${instruction_tests} tests/fault_test.cpp tests/runtime_test.cpp
+                                   tests/stream_test.cpp)
+target_link_libraries(cuda_model_suites PUBLIC cuda_model)
+add_executable(cuda_model_tests)
+target_link_libraries(cuda_model_tests PRIVATE cuda_model_suites)
 add_test(NAME cuda_model COMMAND cuda_model_tests)
 set_tests_properties(cuda_model PROPERTIES LABELS model)
+
+if(TRUNKLINE_SANITIZED_TESTS)
+  add_sanitized_copy(trunkline_on_model)
+  # What follows the library's pointers and handles. The rest of the model only touches registers
+  # and shared memory, whose bounds it checks itself, and comes from the plain archive.
+  add_sanitized_copy(cuda_model "runtime/|copy")
+  add_sanitized_program(sanitized_cuda_model_tests $<TARGET_OBJECTS:cuda_model_sanitized>
+                        ${without_cuda})
+  target_link_libraries(sanitized_cuda_model_tests PRIVATE cuda_model_suites)
+  add_test(NAME sanitized_cuda_model COMMAND sanitized_cuda_model_tests)
+  set_tests_properties(sanitized_cuda_model PROPERTIES LABELS sanitize)
+endif()
 
 if(TRUNKLINE_HAS_CUDA)
   add_subdirectory(tests)

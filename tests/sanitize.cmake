@@ -1,0 +1,53 @@
+# Test programs with a copy of the library under ASan and UBSan. The sanitizers are for the library,
+# so these programs link the same objects of the tests as the plain ones.
+include(CheckCXXSourceRuns)
+
+set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+
+# Compiles the sources of `target` again, as the objects of `target`_sanitized. If a regular
+# expression follows, only those that match it.
+function(add_sanitized_copy target)
+  get_target_property(sources ${target} SOURCES)
+  get_target_property(folder ${target} SOURCE_DIR)
+  if(ARGN)
+    list(FILTER sources INCLUDE REGEX ${ARGN})
+  endif()
+  list(TRANSFORM sources PREPEND ${folder}/ REGEX "^[^/]")
+  set(copy ${target}_sanitized)
+  add_library(${copy} OBJECT EXCLUDE_FROM_ALL ${sources})
+  target_include_directories(${copy} PRIVATE $<TARGET_PROPERTY:${target},INCLUDE_DIRECTORIES>)
+  target_compile_definitions(${copy} PRIVATE $<TARGET_PROPERTY:${target},COMPILE_DEFINITIONS>)
+  target_compile_options(${copy} PRIVATE -O1 -g1 -UNDEBUG -w ${sanitizers}
+                                         $<TARGET_PROPERTY:${target},COMPILE_OPTIONS>)
+endfunction()
+
+# Takes sources and objects. The library's come first, since the linker keeps the first copy of an
+# inline function.
+function(add_sanitized_program name)
+  add_executable(${name} EXCLUDE_FROM_ALL ${sanitized_library} ${ARGN})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(${name} PRIVATE OpenMP::OpenMP_CXX Threads::Threads)
+  target_link_options(${name} PRIVATE ${sanitizers})
+  add_dependencies(sanitized ${name})
+endfunction()
+
+add_custom_target(sanitized)
+
+add_sanitized_copy(trunkline_host)
+set(sanitized_library $<TARGET_OBJECTS:trunkline_host_sanitized>)
+foreach(isa IN LISTS isas)
+  set(runs_${isa} ON)
+  # The kernels that take longest to compile are no use to a CPU that cannot run them.
+  if(isa MATCHES "^avx512")
+    unset(runs_${isa})
+    string(REGEX REPLACE "512$" "512vl" feature ${isa})
+    check_cxx_source_runs("int main() { return !__builtin_cpu_supports(\"${feature}\"); }" runs_${isa})
+  endif()
+  if(runs_${isa})
+    add_sanitized_copy(trunkline_cpu_${isa})
+    list(APPEND sanitized_library $<TARGET_OBJECTS:trunkline_cpu_${isa}_sanitized>)
+  else()
+    list(APPEND sanitized_library $<TARGET_OBJECTS:trunkline_cpu_${isa}>)
+  endif()
+endforeach()
+set(without_cuda ${PROJECT_SOURCE_DIR}/src/cuda/absent.cpp)
