@@ -44,7 +44,7 @@ def batch():
 @pytest.fixture
 def tight_pool(monkeypatch):
     monkeypatch.setattr(_pool, "LEAST_GROWTH_BYTES", 0)
-    monkeypatch.setattr(_pool, "LEAST_GROWTH_ROW_PAGES", 0)
+    monkeypatch.setattr(_pool, "LEAST_GROWTH_ROW_TOKENS", 0)
 
 
 @pytest.fixture
@@ -137,7 +137,12 @@ SEARCHES = {
     "guidance": {"guidance_scale": 1.5},
     "beams": {"num_beams": 3, "num_return_sequences": 2},
     "beams_that_end": {"num_beams": 3, "eos_token_id": ENDS, "length_penalty": 0.5},
-    "beams_that_stop_early": {"num_beams": 2, "eos_token_id": ENDS, "early_stopping": True},
+    "beams_that_stop_early": {
+        "num_beams": 2,
+        "eos_token_id": ENDS,
+        "early_stopping": True,
+        "length_penalty": 3.0,
+    },
     "sampled_beams": {"num_beams": 2, "do_sample": True},
     "rows_that_stop_without_an_end_token": {"stopping_criteria": [lambda ids, _: ids[:, -1] < 30]},
 }
@@ -205,7 +210,7 @@ def test_a_prompt_cache_outlives_calls(model, batch, tight_pool):
         generate(small("qwen3"), **batch, max_new_tokens=1, cache=cache)
 
 
-def test_an_interrupted_call_leaves_model_and_cache_as_they_were(batch):
+def test_an_interrupted_call_leaves_the_model_as_it_was_and_the_cache_usable(batch):
     model, cache = small("qwen3"), PromptCache()
     generate(model, tokens(1, 2), max_new_tokens=1)
     before = model.config.to_dict(), set(vars(model))
@@ -219,7 +224,6 @@ def test_an_interrupted_call_leaves_model_and_cache_as_they_were(batch):
     hook.remove()
     assert model.config._attn_implementation == "eager"
     assert (model.config.to_dict(), set(vars(model))) == before
-    assert cache._pool._first.used_pages == 0
     assert_same_logits(model, {"cache": cache}, **batch, max_new_tokens=3)
 
 
@@ -248,7 +252,7 @@ def test_a_graph_is_captured_again_only_when_it_no_longer_fits(model, captures, 
     assert captures == [38]
     monkeypatch.setattr(_decode, "SPARE_TABLE_PAGES", 0)
     assert_same_logits(model, inputs=tokens(3, 5), max_new_tokens=40)
-    assert captures[1:] == [26, 11]
+    assert captures[1:] == [10, 27]
     monkeypatch.setattr(_decode, "ROWS_THAT_COST_NOTHING", 1)
     ends = {"eos_token_id": list(range(1, 97, 4)), "max_new_tokens": 25}
     assert torch.equal(*both_ways(model, inputs=tokens(9, 5), **ends))

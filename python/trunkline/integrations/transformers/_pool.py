@@ -7,18 +7,29 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 import trunkline as tl
 from trunkline._paged_cache import Step
 from trunkline.integrations.transformers._model import LayerShape, PackedModel
 
-PAGE_TOKENS = 16
+# A row wastes about a page: the copy of a shared one, and the end of its last. On the CPU, pages
+# of 8 cost attention 3% at most.
+CPU_PAGE_TOKENS, GPU_PAGE_TOKENS = 8, 16
 # Growing copies the pool, and on a GPU captures the step again, so it must be rare.
 LEAST_GROWTH_BYTES = 64 * 2**20
-LEAST_GROWTH_ROW_PAGES = 4
+LEAST_GROWTH_ROW_TOKENS = 160
 
 
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+def _require_memory(size: int, device: torch.device) -> None:
+    """The pages do not come from PyTorch's allocator, which keeps what it has once had."""
+    if device.type == "cuda" and size > torch.cuda.mem_get_info(device)[0]:
+        torch.cuda.empty_cache()
+        if size > (free := torch.cuda.mem_get_info(device)[0]):
+            raise torch.OutOfMemoryError(
+                f"K and V need {size / 1e9:.1f} GB on {device}, which has {free / 1e9:.1f} GB "
+                "free. Give fewer or shorter prompts."
+            )
 
 
 class Pool:
@@ -26,13 +37,14 @@ class Pool:
 
     def __init__(self, shapes: Sequence[LayerShape]) -> None:
         self.shapes = shapes
+        self.page_tokens = CPU_PAGE_TOKENS if shapes[0].device.type == "cpu" else GPU_PAGE_TOKENS
         self._caches = {
             shape: tl.PagedCache(
                 1,
                 shape.kv_heads,
                 shape.qk_dim,
                 layers=layers,
-                page_size=PAGE_TOKENS,
+                page_size=self.page_tokens,
                 v_dim=shape.v_dim,
                 dtype=shape.dtype,
                 device=shape.device,
@@ -48,6 +60,9 @@ class Pool:
     @property
     def pages(self) -> int:
         return self._first.pages
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens)
 
     def _take_views(self) -> None:
         taken: Counter[LayerShape] = Counter()
@@ -65,10 +80,14 @@ class Pool:
         """For `now` more pages, and a part of the `later` ones that `rows` sequences may need."""
         needed = self._first.used_pages + now
         growth = max(
-            needed // 4, LEAST_GROWTH_BYTES // self.page_bytes, LEAST_GROWTH_ROW_PAGES * rows
+            needed // 4,
+            LEAST_GROWTH_BYTES // self.page_bytes,
+            rows * self.pages_for(LEAST_GROWTH_ROW_TOKENS),
         )
         if (total := needed + min(later, growth)) > self.pages:
-            self._each("reserve", total)
+            for shape, cache in self._caches.items():
+                _require_memory(total * cache.page_bytes, shape.device)
+                cache.reserve(total)
             self._take_views()
 
     def add(self, tokens: Any) -> int:
@@ -109,7 +128,8 @@ class PromptCache:
 
     A later prompt that begins as an earlier one did is not prefilled again, to the last whole
     page. The cache grows only to what a single call needs, and then forgets the oldest prompts.
-    It belongs to one model: make a new one if the weights or the adapter change.
+    A call that fails midway empties it. It belongs to one model: make a new one if the weights
+    or the adapter change.
     """
 
     def __init__(self) -> None:
@@ -125,7 +145,7 @@ class PromptCache:
     @property
     def token_bytes(self) -> int:
         """Of one token's K and V, over all layers. It is 0 before the first call."""
-        return self._pool.page_bytes // PAGE_TOKENS if self._pool else 0
+        return self._pool.page_bytes // self._pool.page_tokens if self._pool else 0
 
     @property
     def peak_bytes(self) -> int:
@@ -147,7 +167,8 @@ class PromptCache:
                     "cache holds the prompts of another model, dtype or device. "
                     "Pass a new PromptCache()."
                 )
-            try:
-                yield self._pool
-            finally:
-                self._pool.free_all()
+            # A call that fails may leave pages half written, so only one that ends gives it back.
+            pool, self._pool = self._pool, None
+            yield pool
+            pool.free_all()
+            self._pool = pool
