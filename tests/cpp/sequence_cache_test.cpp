@@ -247,9 +247,6 @@ TEST_P(Sequence, AnErrorChangesNothing) {
 }
 
 TEST_P(Sequence, AFailedAllocationChangesNothing) {
-#ifdef __SANITIZE_ADDRESS__
-  if (device().is_cpu()) GTEST_SKIP() << "AddressSanitizer ends the program instead";
-#endif
   SequenceCache cache({.kv_heads = 1024, .head_dim = 256, .device = device()});
   const Array token = Array::normal(DType::float16, {1, 1024, 256}, 1);
   const View view = token.on(device());

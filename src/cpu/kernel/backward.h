@@ -169,6 +169,10 @@ class BackwardLoop {
     }
   };
 
+  /// A lone key weighs 1 whatever its score. Its dP and dO.O cancel, so both are left out, and no
+  /// rounding error stands where a gradient is exactly 0.
+  enum class Weighing : std::uint8_t { none, lone, several };
+
   struct RowVector {
     Floats lse_log2;
     Floats delta;
@@ -211,30 +215,33 @@ class BackwardLoop {
     const int count = row_vectors_ * kLanes;
     const T* q[kBackwardRows];
     const T* d_out[kBackwardRows];
+    const T* d_out_for_d_p[kBackwardRows];
     for (int row = 0; row < count; ++row) {
       fetch_ahead_of<false>(row, problem_.q, scored_.dim);
       fetch_ahead_of<false>(row, problem_.out, weighed_.dim);
       fetch_ahead_of<false>(row, problem_.d_out, weighed_.dim);
-      const bool counts = describe_row(row);
-      q[row] = counts ? row_of(problem_.q, row) : kZeros;
-      d_out[row] = counts ? row_of(problem_.d_out, row) : kZeros;
+      const Weighing weighing = describe_row(row);
+      q[row] = weighing == Weighing::none ? kZeros : row_of(problem_.q, row);
+      d_out[row] = weighing == Weighing::none ? kZeros : row_of(problem_.d_out, row);
+      d_out_for_d_p[row] = weighing == Weighing::several ? d_out[row] : kZeros;
     }
-    lay_out_rows(scored_, q);
-    lay_out_rows(weighed_, d_out);
+    lay_out_rows(scored_, q, q);
+    lay_out_rows(weighed_, d_out, d_out_for_d_p);
     for (int band = 0; band < scored_.bands; ++band) {
       std::memset(d_q_ + band * Products::kSumStride, 0, 2 * count * sizeof(Floats));
     }
   }
 
-  /// Returns whether the row sees any key.
-  bool describe_row(int row) {
+  Weighing describe_row(int row) {
     RowVector& vector = vectors_[row / kLanes];
     const int lane = row % kLanes;
     const bool is_real = row < task_->rows.size();
     const Range main = is_real ? visible(row, Part::main) : Range{};
     const Range sinks = is_real ? visible(row, Part::sinks) : Range{};
-    const RowTerms terms = is_real ? find_terms(row) : RowTerms{};
-    const bool sees = !main.empty() || !sinks.empty();
+    const int32_t keys = main.size() + sinks.size();
+    const bool sees = keys > 0;
+    const bool is_lone = keys == 1 && problem_.ending.sink_logits == nullptr;
+    const RowTerms terms = is_real ? find_terms(row, is_lone) : RowTerms{};
     vector.lse_log2[lane] = sees ? terms.lse_log2 : kInfinity;
     vector.delta[lane] = sees ? terms.delta : 0;
     vector.sinks_end[lane] = sinks.end;
@@ -243,10 +250,10 @@ class BackwardLoop {
       const Query query{token_of(row), task_->request, number_of(row), position_of(row)};
       vector.scoring.set(lane, problem_.scoring, is_real ? &query : nullptr, q_head_of(row));
     }
-    return sees;
+    return is_lone ? Weighing::lone : sees ? Weighing::several : Weighing::none;
   }
 
-  RowTerms find_terms(int row) const {
+  RowTerms find_terms(int row, bool is_lone) const {
     const T* out = row_of(problem_.out, row);
     const T* d_out = row_of(problem_.d_out, row);
     Floats dot = {};
@@ -258,13 +265,15 @@ class BackwardLoop {
       dot += a[0] * b[0] + a[1] * b[1];
     });
     const int64_t token = token_of(row);
-    const RowTerms terms = problem_.terms(token, q_head_of(row), sum_across<kLanes>(dot)[0]);
+    const RowTerms terms =
+        problem_.terms(token, q_head_of(row), is_lone ? 0 : sum_across<kLanes>(dot)[0]);
     if (task_->terms) task_->terms[token * problem_.shape.q_heads + q_head_of(row)] = terms;
     return terms;
   }
 
-  TL_NOINLINE void lay_out_rows(const Pair& pair, const T* const* rows) const {
-    take_values<Math, Products::kRowStride>(rows, row_vectors_ * kLanes, pair.dim, pair.rows);
+  TL_NOINLINE void lay_out_rows(const Pair& pair, const T* const* as_values,
+                                const T* const* rows) const {
+    take_values<Math, Products::kRowStride>(as_values, row_vectors_ * kLanes, pair.dim, pair.rows);
     for_each_block<kPanelVectors>(row_vectors_, [&](int first, int vectors) {
       for (int i = 0; i < vectors; ++i) {
         // The buffer for keys is free until the first tile.
