@@ -20,7 +20,11 @@ enum class DType : std::uint8_t {
   boolean,      ///< a byte, true unless 0
 };
 
-constexpr int size_of(DType dtype) {
+#ifdef __CUDACC__
+__attribute__((host, device))
+#endif
+constexpr int
+size_of(DType dtype) {
   if (dtype == DType::int64) return 8;
   if (dtype == DType::float8_e4m3 || dtype == DType::boolean) return 1;
   return dtype == DType::float16 || dtype == DType::bfloat16 ? 2 : 4;

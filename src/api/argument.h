@@ -54,6 +54,8 @@ class Argument {
   }
   Dims dims() const { return {view_.shape.data(), view_.rank}; }
   bool empty() const;
+  /// Along an axis of the view itself. Zero if that has size 1, where it may be anything.
+  int64_t stride(int axis) const;
 
   /// Floating point, with a contiguous last dimension.
   const Argument& require_vectors() const;
@@ -87,8 +89,6 @@ class Argument {
   Argument(const char* name, const View& view, int rank, const char* layout, bool in_sequences);
 
   int lead() const { return in_sequences_ ? 1 : 0; }
-  /// Zero along an axis of size 1, whose stride may be anything.
-  int64_t stride(int axis) const;
   void* data(int64_t first_column) const;
 
   const char* name_;

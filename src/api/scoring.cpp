@@ -23,11 +23,10 @@ Factors check_factors(const char* name, View view, const Broadcast& to, Reads& r
           name, " has shape ", Dims{given.shape.data(), given.rank},
           ", which does not broadcast to [", requests, ", ", to.heads,
           "]. Give one number for all, for each head, or for each request and head.");
-  const IndexArray strides = array.indices();
   return {.requests = array.size(0) == 1 ? INT32_MAX : static_cast<int32_t>(array.size(0)),
           .data = static_cast<const float*>(view.data),
-          .request_stride = strides.row_stride,
-          .head_stride = strides.column_stride};
+          .request_stride = array.stride(0),
+          .head_stride = array.stride(1)};
 }
 
 void choose_unit(const RunOptions& options, int32_t qk_dim, Scoring& scoring) {
@@ -130,7 +129,7 @@ void check_scoring(const RunOptions& options, const Layer& layer, std::optional<
     const Argument& sinks = reads.add({"sink_logits", *options.sink_logits, 1, "[q_heads]"});
     sinks.require_floats().require_device(device, "k_cache").require_shape({shape.q_heads});
     problem.ending.sink_logits = options.sink_logits->data;
-    problem.ending.sink_stride = sinks.indices().row_stride;
+    problem.ending.sink_stride = sinks.stride(0);
     problem.ending.sink_dtype = sinks.dtype();
   }
 }

@@ -108,7 +108,7 @@ struct AppendProblem {
     if (token.is_padding() || (is_q ? token.kind == Row::Kind::sinks : token.slot < 0)) return;
     const int64_t position = rotation.pairs > 0 ? rotation.position_of(token) : 0;
     const auto at = [](void* data, int64_t offset, DType dtype) {
-      return static_cast<std::byte*>(data) + offset * bytes_of(dtype);
+      return static_cast<std::byte*>(data) + offset * size_of(dtype);
     };
     TL_ROLLED for (int i = 0; i < (is_q ? 1 : 2); ++i) {
       VectorCopy copy{};

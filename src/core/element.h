@@ -39,10 +39,6 @@ TL_INLINE auto with_any_element(DType dtype, Visit visit) {
   return dtype == DType::float8_e4m3 ? visit(Fp8{}) : with_element(dtype, visit);
 }
 
-TL_INLINE constexpr int bytes_of(DType floating) {
-  return floating == DType::float32 ? 4 : floating == DType::float8_e4m3 ? 1 : 2;
-}
-
 TL_INLINE float to_float(float value) { return value; }
 TL_INLINE float to_float(Bf16 value) {
   return __builtin_bit_cast(float, uint32_t{value.bits} << 16);

@@ -42,7 +42,7 @@ struct Shape {
   TL_INLINE int32_t group() const { return q_heads / kv_heads; }
 
   /// Of K and V, for one token and one KV head.
-  TL_INLINE int32_t kv_bytes() const { return (k_dim() + v_dim) * bytes_of(kv_dtype); }
+  TL_INLINE int32_t kv_bytes() const { return (k_dim() + v_dim) * size_of(kv_dtype); }
 
   friend bool operator==(const Shape&, const Shape&) = default;
 };

@@ -156,7 +156,7 @@ class Pass {
     const Shape& shape = problem_.shape;
     const auto clear = [&](const TokenArray& array, Range Sequence::*side, int32_t tokens,
                            int32_t heads, int32_t dim) {
-      const int size = bytes_of(shape.q_dtype);
+      const int size = size_of(shape.q_dtype);
       const int32_t end = i == std::ssize(sequences_) ? tokens : (sequences_[i].*side).begin;
       for (int32_t token = i == 0 ? 0 : (sequences_[i - 1].*side).end; token < end; ++token) {
         for (int32_t head = 0; head < heads; ++head) {

@@ -45,7 +45,7 @@ TL_DEVICE void turn(const VectorCopy& copy, const Rotation& rotation) {
 /// The columns from `first`, as they are.
 TL_DEVICE void move_bytes(const VectorCopy& copy, int first) {
   using Bytes = Packet<std::uint8_t, 8>;
-  const int size = bytes_of(copy.to_dtype);
+  const int size = size_of(copy.to_dtype);
   const int64_t end = int64_t{copy.dim} * size;
   for (int64_t i = first * size + lane_index() * 8; i < end; i += kWarpSize * 8) {
     const auto count = static_cast<int>(lesser<int64_t>(end - i, 8));

@@ -11,7 +11,7 @@ inline void turn(float* vector, const Rotation& rotation, int64_t position) {
   float sin[kMaxRotaryDim / 2];
   const int pairs = rotation.pairs;
   const auto load_row = [&](const TokenArray& table, float* to) {
-    const int64_t offset = table.offset(position, 0) * bytes_of(rotation.dtype);
+    const int64_t offset = table.offset(position, 0) * size_of(rotation.dtype);
     to_floats(static_cast<const std::byte*>(table.data) + offset, rotation.dtype, to, pairs);
   };
   load_row(rotation.cos, cos);
@@ -25,8 +25,8 @@ inline void turn(float* vector, const Rotation& rotation, int64_t position) {
 }
 
 inline void copy_vector(const VectorCopy& copy, const Rotation& rotation) {
-  const int64_t from_bytes = bytes_of(copy.from_dtype);
-  const int64_t to_bytes = bytes_of(copy.to_dtype);
+  const int64_t from_bytes = size_of(copy.from_dtype);
+  const int64_t to_bytes = size_of(copy.to_dtype);
   const auto* from = static_cast<const std::byte*>(copy.from);
   auto* to = static_cast<std::byte*>(copy.to);
   const int converted = copy.keeps_bits() ? 2 * copy.pairs : copy.dim;

@@ -230,7 +230,7 @@ class ItemRows {
   TL_INLINE void fetch_row(const TokenArray& array, DType dtype, int dim,
                            const QueryRow& row) const {
     if (row.token == nullptr) return;
-    TL_ISA::fetch_row<kToWrite>(array, row.token->token, row.first_q_head, dim, bytes_of(dtype));
+    TL_ISA::fetch_row<kToWrite>(array, row.token->token, row.first_q_head, dim, size_of(dtype));
   }
 
   void load_segment(const QueryRow& row, int head, const TokenArray& from, int dim, Floats* to,
@@ -249,7 +249,7 @@ class ItemRows {
     } else if constexpr (Math::kPack == 1) {
       float q[kMaxQkDim];
       const int64_t offset = from.offset(row.token->token, q_head(row, head));
-      to_floats(static_cast<const std::byte*>(from.data) + offset * bytes_of(shape.q_dtype),
+      to_floats(static_cast<const std::byte*>(from.data) + offset * size_of(shape.q_dtype),
                 shape.q_dtype, q, dim);
       for_each_band(dim, [&](int band, auto dims) {
         Widened<float>::load_key(q + band * kBandDims, dims, to + band * stride);

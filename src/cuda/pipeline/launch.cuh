@@ -20,8 +20,8 @@ auto with_config(const Shape& shape, Visit visit) {
 inline BlockParams block_params(Job job) {
   Problem& problem = job.problem;
   const Shape& shape = problem.shape;
-  const int kv_per_column = 2 / bytes_of(shape.kv_dtype);
-  const int q_per_column = 2 / bytes_of(shape.q_dtype);
+  const int kv_per_column = 2 / size_of(shape.kv_dtype);
+  const int q_per_column = 2 / size_of(shape.q_dtype);
   for (PagedArray* cache : {&problem.k, &problem.v}) {
     for (int64_t* stride : {&cache->page_stride, &cache->token_stride, &cache->head_stride})
       *stride /= kv_per_column;
