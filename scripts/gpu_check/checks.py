@@ -84,8 +84,9 @@ class Checks:
             self._bench(15, "other", "--suite=gpu-other", "--no-peers"),
             self._bench(10, "invariant", *INVARIANT_SAMPLE, "--no-peers", "--batch-invariant"),
             # Last, since their time is the hardest to foresee: cuDNN compiles for each shape.
-            self._bench(40, "prefill", "--suite=gpu-prefill"),
-            self._bench(75, "peers", *MAIN_SUITES),
+            self._bench(35, "prefill", "--suite=gpu-prefill"),
+            self._bench(30, "backward", "--suite=gpu-backward"),
+            self._bench(50, "peers", *MAIN_SUITES),
         ]
 
     def _lacks_python(self, *packages: str) -> str:

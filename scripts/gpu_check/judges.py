@@ -64,7 +64,7 @@ def sanitizer(status: int, log: str, cases: Sequence[str] = ()) -> Verdict:
 
 
 def benchmark(status: int, log: str) -> Verdict:
-    if wrong := re.findall(r"^(\S+): (?:trunkline|share=False) is WRONG", log, re.M):
+    if wrong := re.findall(r"^(\S+): (?:trunkline|share=False|deterministic) is WRONG", log, re.M):
         return FAILED, f"wrong output on {', '.join(dict.fromkeys(wrong))}"
     if status == 0 and (skipped := re.findall(r"^Skipped (\S+):", log, re.M)):
         return PASSED, f"without {', '.join(skipped)}"

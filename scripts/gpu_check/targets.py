@@ -69,6 +69,15 @@ def _time_ratio(figures: Figures, shape: str, other: str) -> float | None:
     return seconds[shape] / seconds[other] if len(seconds) == 2 else None
 
 
+def _over_cudnn(figures: Figures) -> Values:
+    """trunkline's speed over cuDNN's. Where it did not run, a slower peer proves nothing."""
+    gains: Values = {f"backward-{name}": None for name in PREFILLS}
+    for result in figures.get("results", ()):
+        if result["timings"].get("per request", {}).get("kernel", "").startswith("cuDNN"):
+            gains[result["name"]] = result["ratios"].get("over_best_peer")
+    return gains
+
+
 def _planning_us(figures: Figures, batch: str) -> Values:
     return {
         cost["batch"]: cost["seconds"] * 1e6
@@ -113,6 +122,7 @@ def hold_to_targets(benchmarks: Mapping[str, Figures], gpu: Gpu | None) -> Seque
     fp8_prefill = {name: _time_ratio(prefill, name, f"{name}-fp8") for name in PREFILLS}
     fp8_cache = {"fp8-cache": _time_ratio(features, "bf16-cache", "fp8-cache")}
     window = {"window": _time_ratio(features, "window", "bf16-cache")}
+    backward = _over_cudnn(benchmarks.get("bench-backward", {}))
     mean, worst = True, False
     rows = [
         ("gpu-shared: time / floor, geometric mean", AT_MOST, 1.2, shared, mean),
@@ -126,6 +136,7 @@ def hold_to_targets(benchmarks: Mapping[str, Figures], gpu: Gpu | None) -> Seque
         ("mla-16: % of the memory bandwidth", AT_LEAST, 90, bandwidth, worst),
         ("mla-128: TFLOP/s", AT_LEAST, 600, tflops, worst),
         ("gpu-mla, shared: time / floor, worst", AT_MOST, 1.4, mla_shared, worst),
+        ("gpu-backward: speed / cuDNN's, worst", AT_LEAST, 0.9, backward, worst),
         ("gpu-prefill, bf16: time / best peer, worst", AT_MOST, 1.0, prefill_peer, worst),
         ("gpu-prefill: gain of FP8 over bf16, worst", AT_LEAST, 1.4, fp8_prefill, worst),
         ("fp8-cache: gain over a bf16 cache", AT_LEAST, 1.7, fp8_cache, worst),

@@ -19,6 +19,7 @@ from trunkline.bench import (
     race,
     torch_gpu,
     torch_kernels,
+    training,
     workloads,
 )
 from trunkline.bench.case import DTYPES, TOLERANCES, Case
@@ -308,6 +309,41 @@ def test_prefill_notices_a_wrong_token_and_any_nan():
     assert case.error(out) == math.inf
 
 
+def time_training(bench, *options):
+    """Returns the contestants of the shapes that have a peer."""
+    common = {"prefill": True, "backward": True}
+    shapes = [
+        shape("both", PREFILL, **common),
+        shape("backward", PREFILL, **common, forward=False, causal=False),
+        shape("window", [[[1, 300]]], **common, window=9),
+    ]
+    status, text, record = bench(shapes, *options)
+    assert status == 0
+    assert "Every timed output matches" in text
+    both, backward, _ = record["results"]
+    assert (both["flops"], backward["flops"]) == (7 * 384 * 70 * 71, 5 * 384 * 140 * 70)
+    assert set(both["timings"]) == set(backward["timings"])
+    return set(both["timings"])
+
+
+def test_training_is_timed_against_pytorch(bench, device):
+    assert time_training(bench, "--device", device) >= {race.OURS, race.PER_REQUEST}
+
+
+@pytest.mark.parametrize("index", range(3), ids=["d_q", "d_k", "d_v"])
+def test_training_notices_a_wrong_block_and_any_nan(index):
+    features = Features(prefill=True, backward=True)
+    workload = workloads.Workload("a", "b", HEADS, requests_of([[[2, 270]]]), None, features)
+    case = training.Training(workload, "float32", devices.Cpu.arrays)
+    state = tl.attention(*case.layer, causal=True, return_lse=True)
+    gradients = tl.attention_backward(*case.layer, *state, case.d_out, causal=True)
+    assert case.error(gradients) <= TOLERANCES["float32"]
+    gradients[index][1, 256:] *= 1.5
+    assert case.error(gradients) == pytest.approx(0.5, rel=1e-4)
+    gradients[index][0, 1, -1, 0] = math.nan
+    assert case.error(gradients) == math.inf
+
+
 def test_the_option_overrides_a_workloads_page_size(bench):
     shapes = [shape("a", FORESTS["tree"], page_size=48), shape("b", FORESTS["tree"])]
     for options, expected in [((), [48, 16]), (("--page-size", 1), [1, 1])]:
@@ -435,6 +471,8 @@ BAD_SHAPES = {
     json.dumps([shape("a", [[[1, 8]]], kv_heads=0)]): '"kv_heads" must be a whole number',
     json.dumps([shape("a", [[[1, 8]]], page_size=0)]): '"page_size" must be a whole number',
     json.dumps([shape("a", [[[2, 8, 9]]], prefill=True)]): "must be [[[sequences, tokens]]]",
+    json.dumps([shape("a", [[[1, 8]]], backward=True)]): '"backward" needs "prefill"',
+    json.dumps([shape("a", [[[1, 8]]], forward=False)]): "nothing to time",
     json.dumps([shape("a", [[[1, 8]]], window=0)]): '"window" must be a whole number',
     json.dumps([shape(None, [[[1, 8]]])]): '"name" and "suite" must be text, not null',
     json.dumps([shape("a", [])]): '"forest" must be a list',
@@ -465,7 +503,8 @@ class PretendCuda:
         self.capturing, self.milliseconds, self.drops_runs = None, 0, False
         for name, milliseconds in {"run": 0.01, "update": 0.02}.items():
             monkeypatch.setattr(tl.Plan, name, self.recorded(getattr(tl.Plan, name), milliseconds))
-        for module, name in ((tl, "attention"), (torch.nn.functional, race.PUBLIC_ATTENTION)):
+        forward = (tl, "attention"), (torch.nn.functional, race.PUBLIC_ATTENTION)
+        for module, name in (*forward, (tl, "attention_backward"), (torch.autograd, "grad")):
             monkeypatch.setattr(module, name, self.long(getattr(module, name)))
 
     def long(self, function):
@@ -554,6 +593,11 @@ def test_prefill_on_a_gpu_is_timed_without_a_graph(bench, pretend_gpu):
     *_, bf16, _, fp8 = assert_features_run(bench)
     assert [timing["seconds"] for timing in bf16["timings"].values()] == pytest.approx([5e-3] * 2)
     assert fp8["limits"]["flops_per_second"] == 2 * bf16["limits"]["flops_per_second"]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_gpu_also_times_the_deterministic_backward_pass(bench, pretend_gpu):
+    assert time_training(bench) == {race.OURS, race.DETERMINISTIC, race.PER_REQUEST}
 
 
 def test_a_graph_that_writes_nothing_is_wrong(bench, pretend_gpu):

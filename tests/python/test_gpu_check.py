@@ -14,7 +14,7 @@ from gpu_check import judges, machine, supplies, targets
 from gpu_check.layout import Layout
 from gpu_check.results import Results
 from gpu_check.runner import Outcome, Stage, Step, allowance, run_stages
-from trunkline.bench import planning, workloads
+from trunkline.bench import planning, race, workloads
 
 H100 = machine.Gpu("NVIDIA H100", "9.0", "580.1", "81559 MiB", "0 MiB")
 
@@ -121,7 +121,7 @@ def figures(*shared, gain=2.0, pending=()):
     ]
     record = {"results": results, "pending": pending, "costs": costs}
     benchmarks = {f"bench-{label}": record for label in ("floor", "peers", "sm80", "planning")}
-    return benchmarks | {"bench-mla": mla_figures()} | feature_figures()
+    return benchmarks | {"bench-mla": mla_figures()} | feature_figures() | backward_figures()
 
 
 def feature_figures(fp8_seconds=0.5, ratios=("over_best_peer",)):
@@ -142,6 +142,12 @@ def feature_figures(fp8_seconds=0.5, ratios=("over_best_peer",)):
     }
 
 
+def backward_figures(gain=0.95, peer="cuDNN, KV repeated"):
+    common = {"timings": {race.PER_REQUEST: {"kernel": peer}}, "ratios": {"over_best_peer": gain}}
+    suite = workloads.select(workloads.load(workloads.PACKAGED), [], ["gpu-backward"])
+    return {"bench-backward": {"results": [common | {"name": each.name} for each in suite]}}
+
+
 def mla_figures(seconds=2e-4, to_floor=1.3):
     common = {"suite": "gpu-mla", "distinct_kv_bytes": 5e8, "least_bytes": 5.7e8, "flops": 1.3e11}
     common["limits"] = {"bytes_per_second": 3e12}
@@ -154,9 +160,9 @@ def mla_figures(seconds=2e-4, to_floor=1.3):
 def test_targets_are_held_to_the_right_figures():
     held = targets.hold_to_targets(figures(1, 1.69, gain=0.8), H100)
     measured = [1.3, 1.69, 1.25, 1.05, 1.25, 25, 25, (1.69 * 1.05 * 2) ** 0.25, 95, 650, 1.3]
-    measured += [0.8, 2, 2, 1.05]
+    measured += [0.95, 0.8, 2, 2, 1.05]
     assert [target.measured for target in held] == pytest.approx(measured)
-    assert [t.verdict == "met" for t in held] == [0, 0, 0, 1, 0, *[1] * 10]
+    assert [t.verdict == "met" for t in held] == [0, 0, 0, 1, 0, *[1] * 11]
     assert held[1].note == "worst: s1"
 
 
@@ -172,6 +178,16 @@ def test_a_slow_fp8_cache_misses_its_target_and_a_wrong_output_meets_none():
         for benchmarks in (feature_figures(0.65), feature_figures(ratios=()))
     )
     assert (slow, wrong) == (["met", "met", "missed", "met"], ["not measured"] * 4)
+
+
+def test_the_backward_pass_is_held_to_cudnn_alone():
+    verdicts = [
+        target.verdict
+        for benchmarks in (backward_figures(0.85), backward_figures(1.5, "flash"))
+        for target in targets.hold_to_targets(benchmarks, H100)
+        if "backward" in target.name
+    ]
+    assert verdicts == ["missed", "not measured"]
 
 
 def test_part_of_a_suite_can_miss_a_target_but_not_meet_it():

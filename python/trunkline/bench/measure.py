@@ -9,6 +9,7 @@ from trunkline.bench.planning import planning_seconds
 from trunkline.bench.prefill import Prefill, enter_prefill
 from trunkline.bench.race import (
     CASCADE,
+    DETERMINISTIC,
     OURS,
     PEERS,
     PER_REQUEST,
@@ -20,6 +21,7 @@ from trunkline.bench.race import (
     enter_trunkline,
     race,
 )
+from trunkline.bench.training import Training, enter_training
 from trunkline.bench.workloads import Workload
 
 GPU_LATENT_PAGE_TOKENS = 64  # what MLA kernels, and so the engines that call them, use
@@ -72,6 +74,7 @@ class Result:
             return {}
         others = {
             "over_unshared": self.seconds(UNSHARED),
+            "over_deterministic": self.seconds(DETERMINISTIC),
             "over_best_peer": min(filter(None, map(self.seconds, PEERS)), default=None),
             "over_per_request": self.seconds(PER_REQUEST),
         }
@@ -118,9 +121,14 @@ def measure(workload: Workload, device: BenchDevice, method: Method) -> Result:
 
 
 def _measure_prefill(workload: Workload, device: BenchDevice, method: Method) -> Result:
-    case = Prefill(workload, method.dtype, device.arrays)
+    kind = Training if workload.features.backward else Prefill
+    case = kind(workload, method.dtype, device.arrays)
     _require_memory(PREFILL_COPIES * case.least_bytes, device)
-    contestants, left_out = {OURS: enter_prefill(case, device, method.batch_invariant)}, {}
+    if isinstance(case, Training):
+        contestants = enter_training(case, device, method.batch_invariant)
+    else:
+        contestants = {OURS: enter_prefill(case, device, method.batch_invariant)}
+    left_out = {}
     if method.with_peers:
         from trunkline.bench.prefill_peer import enter_prefill_peer
 

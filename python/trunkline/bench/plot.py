@@ -10,12 +10,13 @@ from matplotlib.figure import Figure
 
 from trunkline.bench.files import UsageError, writing
 from trunkline.bench.measure import Result
-from trunkline.bench.race import CASCADE, OURS, PER_REQUEST, UNSHARED
+from trunkline.bench.race import CASCADE, DETERMINISTIC, OURS, PER_REQUEST, UNSHARED
 from trunkline.bench.report import duration
 
 BARS = {
     OURS: ("trunkline", "#0072b2"),
     UNSHARED: ("trunkline, share=False", "#8cc7ec"),
+    DETERMINISTIC: ("trunkline, deterministic", "#009e73"),
     CASCADE: ("PyTorch cascade", "#e69f00"),
     PER_REQUEST: ("PyTorch per request", "#999999"),
 }

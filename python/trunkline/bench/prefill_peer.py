@@ -1,5 +1,6 @@
 """PyTorch's `scaled_dot_product_attention` at its best, on head-major sequences."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import product
 from typing import Any
@@ -14,6 +15,7 @@ from trunkline.bench.peers import fastest
 from trunkline.bench.prefill import Prefill
 from trunkline.bench.race import CannotRun, Contestant
 from trunkline.bench.torch_gpu import as_tensor
+from trunkline.bench.training import Training
 
 CPU_TRIAL_TOKENS = 512  # a slow form takes most of a minute for a long sequence
 BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
@@ -30,7 +32,9 @@ def enter_prefill_peer(case: Prefill, device: Device) -> Contestant:
     best = fastest([partial(_Form, case, device, tokens, *form) for form in forms])
     whole = _Form(case, device, case.tokens, best.dtype, best.backend, best.repeats)
 
-    def fetch(out: Tensor) -> object:
+    def fetch(out: Tensor | tuple[Tensor, ...]) -> object:
+        if isinstance(out, tuple):
+            return [fetch(gradient) for gradient in out]
         return out.transpose(1, 2).float().numpy() if on_cpu else out.transpose(1, 2)
 
     kernel = best.backend + (", KV repeated" if best.repeats > 1 else "")
@@ -45,18 +49,37 @@ class _Form:
     ) -> None:
         self.dtype, self.backend, self.repeats = dtype, backend, repeats
         q, k, v = (_head_major(as_tensor(array)[:, :tokens], dtype) for array in case.layer)
-        k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
         options: dict[str, Any] = {"is_causal": case.features.causal}
-        if k.shape[1] < q.shape[1]:
+        if k.shape[1] * repeats < q.shape[1]:
             if torch.__version__ < "2.5":
                 raise CannotRun("this PyTorch takes no grouped heads")
             options["enable_gqa"] = True
 
-        def attend() -> Tensor:
+        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             with sdpa_kernel(BACKENDS[backend]):
                 return torch.nn.functional.scaled_dot_product_attention(q, k, v, **options)
 
-        self.sweep = device.sweep_long(attend)
+        def repeated(x: Tensor) -> Tensor:
+            return x if repeats == 1 else x.repeat_interleave(repeats, 1)
+
+        if isinstance(case, Training):  # which has to sum the gradients of the copies
+            inputs = [x.detach().requires_grad_() for x in (q, k, v)]
+            d_out = _head_major(as_tensor(case.d_out)[:, :tokens], dtype)
+
+            def forward() -> Tensor:
+                return attend(inputs[0], *map(repeated, inputs[1:]))
+
+            self.sweep = device.sweep_long(_step(forward, inputs, d_out, case.features.forward))
+        else:
+            self.sweep = device.sweep_long(partial(attend, q, repeated(k), repeated(v)))
+
+
+def _step(
+    forward: Callable[[], Tensor], inputs: list[Tensor], d_out: Tensor, times_forward: bool
+) -> Callable[[], tuple[Tensor, ...]]:
+    if times_forward:
+        return lambda: torch.autograd.grad(forward(), inputs, d_out)
+    return partial(torch.autograd.grad, forward(), inputs, d_out, retain_graph=True)
 
 
 def _head_major(array: Tensor, dtype: str) -> Tensor:

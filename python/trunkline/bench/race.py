@@ -18,6 +18,7 @@ from trunkline.bench.forest import PAGE_TOKENS
 from trunkline.bench.workloads import Heads
 
 OURS, UNSHARED, PER_REQUEST, CASCADE = "trunkline", "share=False", "per request", "cascade"
+DETERMINISTIC = "deterministic"
 PEERS = (PER_REQUEST, CASCADE)
 PUBLIC_ATTENTION = "scaled_dot_product_attention"
 

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 from trunkline.bench.devices import Limits
 from trunkline.bench.measure import Result
-from trunkline.bench.race import OURS, PEERS, PUBLIC_ATTENTION, UNSHARED
+from trunkline.bench.race import DETERMINISTIC, OURS, PEERS, PUBLIC_ATTENTION, UNSHARED
 
-CONTESTANTS = (OURS, UNSHARED, *PEERS)
+CONTESTANTS = (OURS, UNSHARED, DETERMINISTIC, *PEERS)
 RATIO_TITLES = {
     "to_floor": ("time /", "floor"),
     "over_unshared": ("gain over", UNSHARED),
+    "over_deterministic": ("gain over", DETERMINISTIC),
     "over_best_peer": ("gain over", "best peer"),
     "over_per_request": ("gain over", "per request"),
 }

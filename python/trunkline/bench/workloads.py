@@ -39,6 +39,9 @@ class Features:
     """The most tokens that a query sees up to and including its own."""
     fp8: bool = False
     """Of the cache in decode, and of Q, K and V in prefill."""
+    backward: bool = False
+    forward: bool = True
+    """Which passes of a prefill are timed."""
 
     @property
     def bounds(self) -> tuple[int, int]:
@@ -125,7 +128,13 @@ def _features(record: Any, requests: list[Request]) -> Features:
     prefill, causal = _flag(record, "prefill"), _flag(record, "causal", True)
     if prefill and {tuple(b.tokens for b in r) for r in requests} != {(requests[0][0].tokens,)}:
         raise ValueError('with "prefill", the forest must be [[[sequences, tokens]]]')
-    return Features(prefill, causal, _count(record, "window"), _flag(record, "fp8"))
+    backward, forward = _flag(record, "backward"), _flag(record, "forward", True)
+    fp8 = _flag(record, "fp8")
+    if backward and (fp8 or not prefill):
+        raise ValueError('"backward" needs "prefill", and takes no "fp8"')
+    if not (forward or backward):
+        raise ValueError('without "forward" or "backward" there is nothing to time')
+    return Features(prefill, causal, _count(record, "window"), fp8, backward, forward)
 
 
 def _flag(record: Any, key: str, default: bool = False) -> bool:
