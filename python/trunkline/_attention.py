@@ -209,7 +209,7 @@ def attention(
     dropping = None
     if dropout != 0:
         dropping = dropout, draw_key(q) if dropout_key is None else dropout_key
-    calls = differentiable_calls_for(q, k, v, sink_logits)
+    calls = differentiable_calls_for(q, k, v, sink_logits, scale, softcap)
     return calls.attention(
         layer, tables, choices, workspace, scoring, results, dropping, deterministic
     )

@@ -40,7 +40,9 @@ def attention(
     for name, scale in (("q_scale", q_scale), ("k_scale", k_scale), ("v_scale", v_scale)):
         if not (isinstance(scale, (int, float)) and scale == 1):
             _refuse_given("Multiply the tensor itself.", **{name: scale})
-    _operands.refuse_gradients(("alibi_slopes",), (alibi_slopes,))
+    _operands.refuse_gradients(("scale", "softcap", "alibi_slopes"), scoring)
+    if choices[0] is None:  # which the dispatcher would take for False
+        raise TypeError("causal is None. Give True or False.")
     _refuse_tangents({"alibi_slopes": alibi_slopes, "sink_logits": sink_logits})
     groups = operands(layer, tables, choices, scoring, dropout)
     out, lse = _call(_gradient_operators.attention_forward, *groups, deterministic)

@@ -67,6 +67,6 @@ def differentiable_calls_for(*inputs: Array) -> Any:
     torch = sys.modules.get("torch")
     if torch is not None and torch.is_grad_enabled():
         for array in inputs:
-            if isinstance(array, torch.Tensor) and array.requires_grad:
+            if getattr(array, "requires_grad", False):
                 return differentiable()
     return calls_for(inputs[0])
