@@ -89,7 +89,10 @@ def rotary(cos: Array, sin: Array, interleaved: bool, positions: Array) -> Group
 
 
 def batch(tables: Group) -> Group:
-    return tuple(map(export_indices, BATCH_NAMES, tables))
+    for table in tables:
+        if table is not None:
+            return tuple(map(export_indices, BATCH_NAMES, tables))
+    return tables
 
 
 def plan_options(choices: Group, capacity: object, workspace: Array | None) -> Group:
@@ -98,6 +101,8 @@ def plan_options(choices: Group, capacity: object, workspace: Array | None) -> G
 
 def run_options(scoring: Group) -> Group:
     scale, softcap, alibi_slopes, sink_logits, tree_mask, q_scale, k_scale, v_scale = scoring
+    if alibi_slopes is sink_logits is tree_mask is q_scale is k_scale is v_scale is None:
+        return scoring
     return (
         scale,
         softcap,

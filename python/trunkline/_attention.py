@@ -2,7 +2,7 @@
 
 from trunkline._arguments import Scale, gather_new
 from trunkline._arrays import Array
-from trunkline._tracing import calls_for, differentiable_calls_for
+from trunkline._tracing import calls_for
 from trunkline._training import autocast, draw_key
 
 
@@ -209,7 +209,7 @@ def attention(
     dropping = None
     if dropout != 0:
         dropping = dropout, draw_key(q) if dropout_key is None else dropout_key
-    calls = differentiable_calls_for(q, k, v, sink_logits, scale, softcap)
+    calls = calls_for(q, (q, k, v, sink_logits, scale, softcap))
     return calls.attention(
         layer, tables, choices, workspace, scoring, results, dropping, deterministic
     )

@@ -93,7 +93,9 @@ def paged_attention(
 ) -> Array:
     def call(inputs: Group, outputs: Group, run_options: Group) -> None:
         batch, options = _arguments.batch(tables), _arguments.plan_options(choices, None, workspace)
-        stream, run_options = _arguments.stream(layer[0]), _with_dropout(run_options, dropout)
+        stream = _arguments.stream(layer[0])
+        if dropout is not None:
+            run_options = _with_dropout(run_options, dropout)
         _core.paged_attention(inputs, batch, outputs, options, run_options, stream)
 
     return attend(call, layer, new, scoring, results)

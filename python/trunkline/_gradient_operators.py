@@ -94,19 +94,26 @@ def _sum_rows(gradients: Tensor, rows: Tensor, like: Tensor) -> Tensor:
     return sums.to(like.dtype)
 
 
-def _save_call(ctx: Any, inputs: Group, output: Group) -> None:
-    ctx.save_for_backward(*output, *(x if isinstance(x, Tensor) else None for x in inputs))
-    ctx.options = [None if isinstance(x, Tensor) else x for x in inputs]
-    ctx.set_materialize_grads(False)
+class _Attention(torch.autograd.Function):
+    """`register_autograd` would spend 0.25 ms a call on the defaults of so many arguments."""
 
+    @staticmethod
+    def forward(ctx: Any, *call: object) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            state = torch.ops.trunkline.attention_forward.default(*call)
+        ctx.save_for_backward(*state, *(x if isinstance(x, Tensor) else None for x in call))
+        ctx.options = [None if isinstance(x, Tensor) else x for x in call]
+        ctx.set_materialize_grads(False)
+        return state
 
-def _differentiate_attention(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Group:
-    out, lse, *tensors = ctx.saved_tensors
-    call = [option if x is None else x for x, option in zip(tensors, ctx.options, strict=True)]
-    if d_out is None:
-        d_out = out.new_zeros(out.shape[-1]).expand(out.shape)
-    gradients = torch.ops.trunkline.attention_backward(out, lse, d_out, d_lse, *call)
-    return tuple(gradients[i] if needed else None for i, needed in enumerate(ctx.needs_input_grad))
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Group:
+        out, lse, *tensors = ctx.saved_tensors
+        call = [option if x is None else x for x, option in zip(tensors, ctx.options, strict=True)]
+        if d_out is None:
+            d_out = out.new_zeros(out.shape[-1]).expand(out.shape)
+        gradients = torch.ops.trunkline.attention_backward.default(out, lse, d_out, d_lse, *call)
+        return tuple(gradients[i] if need else None for i, need in enumerate(ctx.needs_input_grad))
 
 
 def _refuse_double_backward(ctx: Any, *gradients: Tensor) -> NoReturn:
@@ -143,11 +150,10 @@ def _differentiate_merge(ctx: Any, d_out: Tensor, d_lse: Tensor) -> Group:
     return d_outs.masked_fill_(is_empty[..., None], 0), d_lses.masked_fill_(is_empty, 0)
 
 
-for _name, _backward, _save in (
-    ("attention_forward", _differentiate_attention, _save_call),
-    ("attention_backward", _refuse_double_backward, None),
-    ("merge_forward", _differentiate_merge, _save_parts),
-):
-    torch.library.register_autograd(
-        f"trunkline::{_name}", _backward, setup_context=_save, lib=library
-    )
+torch.library.impl("trunkline::attention_forward", "Autograd", _Attention.apply, lib=library)
+torch.library.register_autograd(
+    "trunkline::attention_backward", _refuse_double_backward, lib=library
+)
+torch.library.register_autograd(
+    "trunkline::merge_forward", _differentiate_merge, setup_context=_save_parts, lib=library
+)

@@ -6,7 +6,9 @@ import numpy as np
 
 from trunkline._arguments import Scale
 from trunkline._arrays import Array
-from trunkline._tracing import calls_for, differentiable_calls_for, is_tensor
+from trunkline._tracing import calls_for, is_tensor
+
+_LISTS = list, tuple
 
 
 def merge(outs: Array, lses: Array, *, out: Array | None = None) -> tuple[Array, Array]:
@@ -24,15 +26,16 @@ def merge(outs: Array, lses: Array, *, out: Array | None = None) -> tuple[Array,
     Returns:
         (out [tokens, heads, dim], lse [tokens, heads]).
     """
-    outs, lses = _stacked("outs", outs), _stacked("lses", lses)
+    if isinstance(outs, _LISTS) or isinstance(lses, _LISTS):
+        outs, lses = _stacked("outs", outs), _stacked("lses", lses)
     if getattr(outs, "ndim", None) == 5 and hasattr(lses, "reshape"):
         return _merge_sequences(outs, lses, out)
-    result, lse = differentiable_calls_for(outs, lses).merge(outs, lses, (out, None, True))
+    result, lse = calls_for(outs, (outs, lses)).merge(outs, lses, (out, None, True))
     return result, lse
 
 
 def _stacked(name: str, parts: Array) -> Array:
-    if not isinstance(parts, (list, tuple)):
+    if not isinstance(parts, _LISTS):
         return parts
     library = sys.modules["torch"] if parts and is_tensor(parts[0]) else np
     kind = np.ndarray if library is np else library.Tensor

@@ -53,20 +53,18 @@ def untraced(function: Callable[..., _Result], *arguments: object) -> _Result:
     return cast(_Result, call_outside_the_graph(function, *arguments))
 
 
-def calls_for(array: Array) -> Any:
-    """`_eager`, `fallback()`, or `traced()` while PyTorch records a call on this array."""
-    if not is_tensor(array):
+def calls_for(array: Array, learning: tuple[Array, ...] = ()) -> Any:
+    """`_eager`, `fallback()`, or `traced()` while PyTorch records a call on this array.
+
+    Or `differentiable()`, if one of `learning` needs a gradient.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(array, torch.Tensor):
         return _eager
+    if learning and torch.is_grad_enabled():
+        for other in learning:
+            if other is not None and getattr(other, "requires_grad", False):
+                return differentiable()
     if needs_fallback(array):
         return fallback()
-    return traced() if is_traced() else _eager
-
-
-def differentiable_calls_for(*inputs: Array) -> Any:
-    """`differentiable()` if one of these needs a gradient, or else the calls for the first."""
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.is_grad_enabled():
-        for array in inputs:
-            if getattr(array, "requires_grad", False):
-                return differentiable()
-    return calls_for(inputs[0])
+    return traced() if torch.compiler.is_compiling() else _eager
