@@ -89,7 +89,7 @@ def main():
     parser.add_argument("--prompt", type=int, default=4096, help="its tokens")
     parser.add_argument("--completions", type=int, default=16)
     parser.add_argument("--tokens", type=int, default=256, help="of each completion")
-    parser.add_argument("--heads", type=int, nargs=3, default=(8, 2, 128), help="q, KV and dim")
+    parser.add_argument("--heads", type=int, nargs=3, default=(4, 1, 128), help="q, KV and dim")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()

@@ -24,6 +24,7 @@ RACE_CASES = (
     "*/sharing_binary_tree",
     "*/latent_dims_576_512",
     "*/fp8_dims_128_128",
+    "Table/Backward.*/batch_ragged_*",
 )
 MEMORY_CASES = (
     *RACE_CASES,
@@ -37,6 +38,9 @@ MEMORY_CASES = (
     "*/fp8_pages_of_3",
     "*/fp8_with_all_scoring",
     "*/rotary_three_pairs_*",
+    "Table/Backward.*/score_all_at_once_*",
+    "Table/Backward.*/layout_only_v_misaligned_*",
+    "BackwardErrors.ABadEntryOnAGpu*/cuda0_*",
     "Merge.*/cuda0_*",
     "Append.*/cuda0_*",
     "BadValues.*/cuda0_*",

@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import trunkline.integrations.transformers  # noqa: F401 (registers the name)
 from models import assert_close, small, tokens
+from trunkline.integrations.transformers import generate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [
@@ -17,7 +17,7 @@ TEXTS = [
 @pytest.mark.parametrize("kind", ["qwen3", "gemma2", "gpt_oss"])
 def test_gradients_with_padding_and_checkpointing(kind, device):
     model, ids = small(kind, device).train(), tokens(2, 14).to(device)
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
 
     def gradients(implementation, mask):
         model.set_attn_implementation(implementation)
@@ -42,6 +42,8 @@ def test_dropout_applies_in_training_only(device):
     assert torch.equal(logits(0), logits(1))
     model.train()
     assert torch.equal(logits(0), logits(0)) and not torch.equal(logits(0), logits(1))
+    with pytest.raises(ValueError, match=r"dropout=0\.3"):
+        generate(model, ids, max_new_tokens=2)
 
 
 def test_fine_tuning_follows_the_loss_curve_of_sdpa():
