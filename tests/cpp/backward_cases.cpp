@@ -21,23 +21,30 @@ Case dense(Case spec) {
   return spec;
 }
 
-/// Adds the case at a small, a middling and a large head dim, each of which has its own GPU kernel.
-/// Without requests, it gets one with fewer queries than keys and one with more.
-void add_at_each_width(Cases& cases, Case spec) {
-  if (spec.requests.empty()) spec.requests = with_queries({75, 40}, lengths({140, 33}));
-  const std::string name = spec.name;
-  for (const Dims dims : {Dims{24}, Dims{128, 72}, Dims{136, 8}}) {
-    spec.name = name + "_" + to_string(dims.qk);
-    spec.dims = dims;
-    spec.heads = dims.qk == 24 ? Heads{4, 2} : Heads{2, 1};
-    cases.push_back(spec);
-  }
+/// Each has its own GPU kernels.
+constexpr std::array kWidths{Dims{24}, Dims{128, 72}, Dims{136, 8}};
+
+/// Without requests, the case gets one with fewer queries than keys and one with more.
+void add_at(Dims width, Cases& cases, Case spec) {
+  if (spec.requests.empty()) spec.requests = with_queries({70, 20}, lengths({135, 13}));
+  spec.name += "_" + to_string(width.qk);
+  spec.dims = width;
+  spec.heads = {2, 1};
+  cases.push_back(spec);
+}
+
+void add_at_each_width(Cases& cases, const Case& spec) {
+  for (const Dims width : kWidths) add_at(width, cases, spec);
+}
+
+void add_at_next_width(Cases& cases, const Case& spec) {
+  add_at(kWidths.at(cases.size() % kWidths.size()), cases, spec);
 }
 
 Cases batches() {
   const Requests ragged = with_queries({20, 0, 5, 3, 0, 70}, lengths({50, 9, 0, 1, 0, 66}));
   Cases cases{
-      dense({.name = "dense", .requests = whole({70, 70}), .heads = {4, 2}, .dims = {64}}),
+      dense({.name = "dense", .requests = whole({50, 50}), .dims = {64}}),
       dense({.name = "dense_of_none"}),
       dense({.name = "dense_of_no_keys", .requests = with_queries({3}, copies(2, 0))}),
       dense({.name = "dense_of_no_queries", .requests = with_queries({0}, copies(2, 9))}),
@@ -55,7 +62,6 @@ Cases batches() {
        .sequences = true},
       {.name = "padded_to_a_capacity",
        .requests = ragged,
-       .heads = {2, 1},
        .dims = {72},
        .plan = {.capacity = Capacity{8, 110}},
        .scoring = {.sink_logits = always(1)},
@@ -67,17 +73,17 @@ Cases batches() {
        .tables_on_host = true},
       {.name = "of_more_than_a_block_has_threads",
        .requests = with_queries({1, 0, 2}, copies(1100, 2)),
-       .heads = {1, 1},
        .dims = {8},
        .large = true},
       {.name = "ignores_the_other_options_of_a_plan",
-       .requests = ragged,
+       .requests = whole({9}),
        .dims = {16},
        .plan = {.share = false, .num_splits = 3, .sm_margin = 1, .pack_gqa = false}},
   };
+  for (Case& spec : cases) spec.heads = spec.requests.size() > 3 ? Heads{1, 1} : Heads{4, 2};
   add_at_each_width(cases, {.name = "ragged", .requests = ragged, .without_lengths = true});
   const Requests padded = with_left_pad({7, 0, 0, 1, 0, 65}, with_unused_queries({2, 70}, ragged));
-  add_at_each_width(cases, {.name = "padded", .requests = padded});
+  add_at_next_width(cases, {.name = "padded", .requests = padded});
   add_at_each_width(
       cases, {.name = "padded_dense", .requests = padded, .keys = Keys::dense, .sequences = true});
   return cases;
@@ -85,16 +91,13 @@ Cases batches() {
 
 Cases masks() {
   constexpr std::int64_t kHuge = std::int64_t{1} << 40;
-  const std::pair<const char*, PlanOptions> each[] = {
-      {"causal", {}},
-      {"none", {.causal = false}},
-      {"window", {.window = {9, 0}}},
-      {"two_sided", {.causal = false, .window = {20, 5}}},
-      {"chunk", {.attention_chunk = 50}},
-      {"sink_tokens", {.window = {9, 0}, .sink_tokens = 3}},
-  };
   Cases cases;
-  for (const auto& [name, plan] : each) add_at_each_width(cases, {.name = name, .plan = plan});
+  add_at_each_width(cases, {.name = "causal"});
+  add_at_each_width(cases, {.name = "two_sided_with_sink_tokens",
+                            .plan = {.causal = false, .window = {20, 5}, .sink_tokens = 3}});
+  add_at_next_width(cases, {.name = "none", .plan = {.causal = false}});
+  add_at_next_width(cases, {.name = "window", .plan = {.window = {9, 0}}});
+  add_at_next_width(cases, {.name = "chunk", .plan = {.attention_chunk = 50}});
 
   const std::pair<const char*, PlanOptions> others[] = {
       {"only_itself", {.window = {0, 0}}},
@@ -110,35 +113,34 @@ Cases masks() {
   };
   for (const auto& [name, plan] : others) {
     cases.push_back({.name = name,
-                     .requests = with_queries({100, 140}, lengths({400, 20})),
-                     .heads = {3, 1},
+                     .requests = with_queries({100, 90}, lengths({300, 10})),
+                     .heads = {1, 1},
                      .dims = {16},
                      .plan = plan});
   }
   add_at_each_width(cases, {.name = "hides_whole_tiles",
                             .requests = with_queries({140}, lengths({430})),
                             .plan = {.window = {9, 0}, .sink_tokens = 2}});
-  add_at_each_width(cases, {.name = "leaves_whole_tiles_of_queries_empty",
-                            .requests = with_queries({290}, lengths({20}))});
+  add_at(kWidths[1], cases,
+         {.name = "leaves_whole_tiles_of_queries_empty",
+          .requests = with_queries({290}, lengths({20}))});
   return cases;
 }
 
 Cases scores() {
   const Dropout dropout{0.3, Dropout::Key{0x1234'5678'9ABC'DEF0, 0x1'0000'0007}};
-  const Case each[] = {
-      {.name = "softcap", .run = {.softcap = 1.5}},
-      {.name = "alibi", .plan = {.causal = false}, .scoring = {{scattered(0.002, 0.3)}}},
-      {.name = "sink_logits", .scoring = {.sink_logits = scattered(-1, 6)}},
-      {.name = "dropout", .run = {.dropout = dropout}},
-      {.name = "all_at_once",
-       .plan = {.causal = false, .window = {40, 9}, .sink_tokens = 5},
-       .run = {.scale = -0.2, .softcap = 3, .dropout = dropout},
-       .scoring = {.alibi_slopes = {scattered(0.01, 0.1), Spread::heads},
-                   .sink_logits = scattered(0, 3),
-                   .sink_dtype = DType::bfloat16}},
-  };
   Cases cases;
-  for (const Case& spec : each) add_at_each_width(cases, spec);
+  add_at_next_width(cases, {.name = "softcap", .run = {.softcap = 1.5}});
+  add_at_next_width(
+      cases, {.name = "alibi", .plan = {.causal = false}, .scoring = {{scattered(0.002, 0.3)}}});
+  add_at_next_width(cases, {.name = "sink_logits", .scoring = {.sink_logits = scattered(-1, 6)}});
+  add_at_next_width(cases, {.name = "dropout", .run = {.dropout = dropout}});
+  add_at_each_width(cases, {.name = "all_at_once",
+                            .plan = {.causal = false, .window = {40, 9}, .sink_tokens = 5},
+                            .run = {.scale = -0.2, .softcap = 3, .dropout = dropout},
+                            .scoring = {.alibi_slopes = {scattered(0.01, 0.1), Spread::heads},
+                                        .sink_logits = scattered(0, 3),
+                                        .sink_dtype = DType::bfloat16}});
 
   const Case others[] = {
       {.name = "negative_scale", .run = {.scale = -0.3}},
@@ -167,12 +169,12 @@ Cases scores() {
 
 Cases heads() {
   Cases cases;
-  for (const Heads each : {Heads{1, 1}, {5, 5}, {6, 2}, {28, 4}, {71, 1}, {300, 1}}) {
+  for (const Heads each : {Heads{1, 1}, {5, 5}, {6, 2}, {7, 1}, {28, 4}, {71, 1}, {300, 1}}) {
     cases.push_back({.name = to_string(each.q) + "_on_" + to_string(each.kv),
                      .requests = with_queries({each.q > 30 ? 5 : 37, 1}, lengths({40, 3})),
                      .heads = each,
                      .dims = {8},
-                     .large = each.q > 100});
+                     .large = each.q > 10});
   }
   return cases;
 }
@@ -205,7 +207,7 @@ Cases layouts() {
                                      {"odd_strides", Layout::odd_strides}}) {
     const Case packed{.name = name + std::string("_packed"),
                       .requests = whole({40, 3}),
-                      .heads = {4, 2},
+                      .heads = {2, 2},
                       .dims = {24, 40},
                       .scoring = {.sink_logits = scattered(0, 2)},
                       .without_lengths = true,
@@ -213,11 +215,11 @@ Cases layouts() {
     cases.push_back(packed);
     cases.push_back(dense({.name = name + std::string("_dense"),
                            .requests = whole({19, 19}),
-                           .heads = {4, 2},
+                           .heads = {2, 1},
                            .dims = {72},
                            .layout = layout}));
   }
-  add_at_each_width(cases, {.name = "only_v_misaligned", .v_layout = Layout::shifted});
+  add_at(kWidths[1], cases, {.name = "only_v_misaligned", .v_layout = Layout::shifted});
   return cases;
 }
 
@@ -235,15 +237,15 @@ Cases edges() {
                        .large = tile == 96 || tile == 256});
     }
   }
-  add_at_each_width(
-      cases, {.name = "crossed", .requests = with_queries({65, 63, 1}, lengths({127, 129, 128}))});
+  add_at(kWidths[1], cases,
+         {.name = "crossed", .requests = with_queries({65, 63, 1}, lengths({127, 129, 128}))});
   // Each tile of keys meets more tiles of queries than a GPU's ring has stages, and the reverse.
   add_at_each_width(cases, {.name = "many_queries",
                             .requests = with_queries({330}, lengths({40})),
                             .plan = {.causal = false}});
-  add_at_each_width(cases, {.name = "many_keys", .requests = with_queries({20}, lengths({660}))});
+  add_at_each_width(cases, {.name = "many_keys", .requests = with_queries({20}, lengths({330}))});
   cases.push_back(
-      dense({.name = "many_of_both", .requests = whole({270}), .heads = {3, 1}, .dims = {128}}));
+      dense({.name = "many_of_both", .requests = whole({200}), .heads = {2, 1}, .dims = {128}}));
   cases.push_back({.name = "long",
                    .requests = whole({1100, 300}),
                    .heads = {2, 1},

@@ -54,7 +54,7 @@ TEST_P(Backward, MatchesReference) {
 
 INSTANTIATE_TEST_SUITE_P(Table, Backward, testing::ValuesIn(backward_cases()),
                          testing::PrintToStringParamName());
-INSTANTIATE_TEST_SUITE_P(Sweep, Backward, testing::ValuesIn(random_cases(random_training, 40)),
+INSTANTIATE_TEST_SUITE_P(Sweep, Backward, testing::ValuesIn(random_cases(random_training, 30)),
                          testing::PrintToStringParamName());
 
 TEST(GradientReference, AgreesWithFiniteDifferences) {

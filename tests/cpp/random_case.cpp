@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 #include <cstdlib>
 #include <initializer_list>
 #include <random>
@@ -155,6 +156,12 @@ class Mixer {
     if (spec_.keys == Keys::dense && spec_.without_lengths) {
       requests.assign(requests.size(), Request(requests[0]));
     }
+    // The CUDA model pays for whole tiles.
+    const int width =
+        static_cast<int>(std::bit_ceil<unsigned>(std::max({spec_.dims.qk, spec_.dims.v, 64})));
+    int work = 0;
+    for (const Request& request : requests) work += (request.queries + 64) * (request.length + 64);
+    spec_.large = work * spec_.heads.q > (1 << 24) / width;
     if (takes("seqused", 4)) requests = with_unused_queries({2, 0, 70}, requests);
     if (takes("leftpad", 4)) requests = with_left_pad({dice_.between(1, 70), 3}, requests);
     spec_.sequences = takes("sequences", 2);
