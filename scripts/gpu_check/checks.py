@@ -24,6 +24,7 @@ RACE_CASES = (
     "*/sharing_binary_tree",
     "*/latent_dims_576_512",
     "*/fp8_dims_128_128",
+    "Table/Backward.*/batch_ragged_*",
 )
 MEMORY_CASES = (
     *RACE_CASES,
@@ -37,6 +38,9 @@ MEMORY_CASES = (
     "*/fp8_pages_of_3",
     "*/fp8_with_all_scoring",
     "*/rotary_three_pairs_*",
+    "Table/Backward.*/score_all_at_once_*",
+    "Table/Backward.*/layout_only_v_misaligned_*",
+    "BackwardErrors.ABadEntryOnAGpu*/cuda0_*",
     "Merge.*/cuda0_*",
     "Append.*/cuda0_*",
     "BadValues.*/cuda0_*",
@@ -84,8 +88,9 @@ class Checks:
             self._bench(15, "other", "--suite=gpu-other", "--no-peers"),
             self._bench(10, "invariant", *INVARIANT_SAMPLE, "--no-peers", "--batch-invariant"),
             # Last, since their time is the hardest to foresee: cuDNN compiles for each shape.
-            self._bench(40, "prefill", "--suite=gpu-prefill"),
-            self._bench(75, "peers", *MAIN_SUITES),
+            self._bench(35, "prefill", "--suite=gpu-prefill"),
+            self._bench(30, "backward", "--suite=gpu-backward"),
+            self._bench(50, "peers", *MAIN_SUITES),
         ]
 
     def _lacks_python(self, *packages: str) -> str:
