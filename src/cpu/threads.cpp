@@ -18,7 +18,8 @@ const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { ++forks; });
 
 int thread_limit() {
   if (forks > 0) return 1;
-  const int wanted = chosen_limit > 0 ? chosen_limit.load() : omp_get_max_threads();
+  const int chosen = chosen_limit;  // once, since another thread may be setting it
+  const int wanted = chosen > 0 ? chosen : omp_get_max_threads();
   return wanted < omp_get_thread_limit() ? wanted : omp_get_thread_limit();
 }
 
