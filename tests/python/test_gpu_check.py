@@ -201,9 +201,9 @@ def test_part_of_a_suite_can_miss_a_target_but_not_meet_it():
         ("passed", 1, "H100", 0, "every speed target was met"),
         ("passed", 2, "H200", 3, "3 of the speed targets were not met"),
         ("passed", 2, "A100", 0, "No speed targets are set"),
-        ("skipped", 1, "H100", 1, "NOT VERIFIED: 1 of 8 steps skipped"),
+        ("skipped", 1, "H100", 1, "NOT VERIFIED: 1 of 9 steps skipped"),
         ("timed out", 1, "H100", 1, "NOT VERIFIED: last timed out"),
-        (None, 1, "H100", 1, "NOT VERIFIED: 1 of 8 steps skipped"),
+        (None, 1, "H100", 1, "NOT VERIFIED: 1 of 9 steps skipped"),
     ],
 )
 def test_the_verdict_and_the_exit_status(last_step, ratio, gpu, status, verdict, tmp_path):
