@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 import trunkline as tl
 from trunkline import _pretrained
-from trunkline.bench import report, workloads
+from trunkline.bench import report, sweep, workloads
 from trunkline.bench.case import DTYPES
 from trunkline.bench.devices import BenchDevice, Cpu, choose_device
 from trunkline.bench.files import UsageError, require_writable, writing
@@ -52,7 +52,7 @@ def bench(options: Namespace) -> int:
         options.dtype, options.rounds, with_peers, options.batch_invariant, options.page_size
     )
     run = Run(options, device, method)
-    title = f"{device.description}, {options.dtype}"
+    title = f"{device.description}, {f'seed {options.seed}' if options.sweep else options.dtype}"
     if options.page_size:
         title += f", pages of {options.page_size}"
     if options.batch_invariant:
@@ -60,7 +60,7 @@ def bench(options: Namespace) -> int:
     run.record.update(
         version=tl.__version__,
         hardware=device.description,
-        dtype=options.dtype,
+        dtype=None if options.sweep else options.dtype,
         batch_invariant=options.batch_invariant,
     )
     if with_peers and not options.planning:
@@ -119,6 +119,9 @@ def _save(run: Run, title: str) -> None:
 
 def _workloads(run: Run) -> list[str]:
     options = run.options
+    if options.sweep:
+        drawn = sweep.draw(options.sweep, options.seed, run.device.name == "cpu")
+        return _measure_all(run, drawn) + sweep.worst(run.results)
     known = workloads.load(options.workloads or workloads.PACKAGED)
     if options.names or options.suite:
         return _measure_all(run, workloads.select(known, options.names, options.suite))

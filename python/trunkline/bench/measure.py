@@ -1,6 +1,6 @@
 """One workload, measured: trunkline, its peers and the floor, side by side."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trunkline.bench.case import DTYPES, FLOAT8, Case, element_of, reference_row_bytes
 from trunkline.bench.devices import BenchDevice, Limits, copies_for
@@ -83,6 +83,7 @@ class Result:
 
 
 def measure(workload: Workload, device: BenchDevice, method: Method) -> Result:
+    method = replace(method, dtype=workload.dtype or method.dtype)
     if workload.features.prefill:
         return _measure_prefill(workload, device, method)
     case = _case_that_fits(workload, device, method)

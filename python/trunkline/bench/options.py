@@ -24,6 +24,7 @@ MODEL_DEFAULTS: dict[str, object] = {
     "new_tokens": None,
     "patience": 120,
 }
+SWEEP_DEFAULTS: dict[str, object] = {"seed": 1}
 SCENARIOS = ("doc-qa", "best-of-n", "beams", "unshared", "single")
 
 
@@ -35,6 +36,8 @@ def add_options(parser: ArgumentParser) -> None:
     add("--suite", action="append", default=[], help="run a whole suite; may be repeated")
     add("--workloads", type=Path, metavar="FILE", help="take the workloads from this JSON file")
     add("--trace", type=Path, metavar="FILE", help="replay a Mooncake trace (.jsonl or .jsonl.gz)")
+    add("--sweep", type=positive, nargs="?", const=40, metavar="N", help="random shapes (N: 40)")
+    add("--seed", type=positive, metavar="N", help="of --sweep (default: 1)")
     add("--planning", action="store_true", help="measure planning and the overhead of a call")
     add("--model", metavar="NAME", help="time whole generations with this transformers model")
 
@@ -73,6 +76,7 @@ def settle(options: Namespace) -> None:
     """Rejects options that would be ignored, and fills in the defaults of each mode."""
     modes = {
         "--trace": options.trace,
+        "--sweep": options.sweep,
         "--planning": options.planning,
         "--model": options.model,
         "a choice of workloads": (options.names and not options.model)
@@ -89,7 +93,10 @@ def settle(options: Namespace) -> None:
         raise UsageError("--fallback is timed only on the CPU")
     if options.gpu_kernel:
         options.device = options.device or "cuda"
-    for mode, defaults in {"--trace": TRACE_DEFAULTS, "--model": MODEL_DEFAULTS}.items():
+    if options.sweep and (options.dtype or options.page_size):
+        raise UsageError("--sweep draws dtypes and page sizes itself, and takes neither option")
+    of_modes = {"--trace": TRACE_DEFAULTS, "--model": MODEL_DEFAULTS, "--sweep": SWEEP_DEFAULTS}
+    for mode, defaults in of_modes.items():
         for name, default in defaults.items():
             if getattr(options, name) is None:
                 setattr(options, name, default)

@@ -73,16 +73,24 @@ def require_supported(heads: Heads, dtype: str, device: Device) -> None:
             raise CannotRun(str(error)) from None
 
 
+def _put_pages(case: Case, cache: Array, device: Device, copies: int) -> list[Any]:
+    if not case.features.head_major:
+        return device.put(cache, copies)
+    by_head = cache.swapaxes(1, 2)
+    pools = device.put(by_head.reshape(-1), copies)
+    return [pool.reshape(by_head.shape).swapaxes(1, 2) for pool in pools]
+
+
 def enter_trunkline(
     case: Case, device: Device, batch_invariant: bool = False
 ) -> tuple[tl.Plan, dict[str, Contestant]]:
     """Returns the plan that shares, and trunkline with and without sharing."""
     copies = copies_for(case.distinct_kv_bytes)
-    (q,), keys = device.put(case.q, 1), device.put(case.k, copies)
+    (q,), keys = device.put(case.q, 1), _put_pages(case, case.k, device, copies)
     if case.heads.latent:
         values = [k[..., : case.heads.v_dim] for k in keys]
     else:
-        values = device.put(case.v, copies)
+        values = _put_pages(case, case.v, device, copies)
     plans, contestants = {}, {}
     for name, share in {OURS: True, UNSHARED: False}.items():
         try:

@@ -42,6 +42,8 @@ class Features:
     backward: bool = False
     forward: bool = True
     """Which passes of a prefill are timed."""
+    head_major: bool = False
+    """Whether trunkline's pages are [kv_heads, page_size, dim] in memory."""
 
     @property
     def bounds(self) -> tuple[int, int]:
@@ -60,6 +62,8 @@ class Workload:
     requests: list[Request]
     page_tokens: int | None = None
     features: Features = PLAIN_DECODE
+    dtype: str | None = None
+    """None leaves it to the command's option."""
 
 
 def requests_of(trees: Any) -> list[Request]:
@@ -134,7 +138,9 @@ def _features(record: Any, requests: list[Request]) -> Features:
         raise ValueError('"backward" needs "prefill", and takes no "fp8"')
     if not (forward or backward):
         raise ValueError('without "forward" or "backward" there is nothing to time')
-    return Features(prefill, causal, _count(record, "window"), fp8, backward, forward)
+    if (head_major := _flag(record, "head_major")) and prefill:
+        raise ValueError('"head_major" is for pages, and "prefill" has none')
+    return Features(prefill, causal, _count(record, "window"), fp8, backward, forward, head_major)
 
 
 def _flag(record: Any, key: str, default: bool = False) -> bool:
