@@ -28,9 +28,9 @@ Sweep = Callable[[], tuple[float, list[Any]]]
 """Makes a series of calls, and returns the seconds per call and what each call returned."""
 
 
-def copies_for(kv_bytes: int) -> int:
+def copies_for(kv_bytes: int, most: int | None = None) -> int:
     """How many copies of its KV a contestant rotates through, so that no cache holds them."""
-    return min(-(-ROTATION_BYTES // kv_bytes), MAX_COPIES)
+    return min(-(-ROTATION_BYTES // kv_bytes), MAX_COPIES, most or MAX_COPIES)
 
 
 def clock(calls: Sequence[Call]) -> tuple[float, list[Any]]:

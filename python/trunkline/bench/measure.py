@@ -176,7 +176,9 @@ def _case_that_fits(workload: Workload, device: BenchDevice, method: Method) -> 
     forest = Forest(workload.requests, page_tokens)
     element = DTYPES[dtype].itemsize
     token_bytes = heads.values_per_token * element_of(FLOAT8 if features.fp8 else dtype).itemsize
-    copies = copies_for(forest.visible_tokens(features.window)[0] * token_bytes)
+    copies = copies_for(
+        forest.visible_tokens(features.window)[0] * token_bytes, features.most_copies
+    )
     # The case itself, which the reference and the peers read, is one more copy.
     needed = (copies + 1) * forest.pages * page_tokens * token_bytes
     # Each copy has an output with sharing and one without.

@@ -92,7 +92,7 @@ class _Peer:
         heads = case.heads
         token_bytes = heads.values_per_token * DTYPES[dtype].itemsize
         self.kv_bytes = sum(node.tokens for node in sources) * token_bytes
-        self.copies = copies_for(self.kv_bytes)
+        self.copies = copies_for(self.kv_bytes, case.features.most_copies)
         self.group = heads.q_heads // heads.kv_heads
         q = as_tensor(case.q).to(device.name, getattr(torch, dtype))
         q = q.view(-1, heads.kv_heads, self.group, heads.qk_dim)

@@ -85,7 +85,7 @@ def enter_trunkline(
     case: Case, device: Device, batch_invariant: bool = False
 ) -> tuple[tl.Plan, dict[str, Contestant]]:
     """Returns the plan that shares, and trunkline with and without sharing."""
-    copies = copies_for(case.distinct_kv_bytes)
+    copies = copies_for(case.distinct_kv_bytes, case.features.most_copies)
     (q,), keys = device.put(case.q, 1), _put_pages(case, case.k, device, copies)
     if case.heads.latent:
         values = [k[..., : case.heads.v_dim] for k in keys]

@@ -13,9 +13,11 @@ from trunkline.bench.workloads import Features, Heads, Workload, requests_of
 
 WORST_SHOWN = 5
 SHORTEST_SECONDS = 50e-6  # below this, a call's fixed cost hides its kernel
-# The most FLOPs and the most values of K and V for a call, so that a draw takes seconds to measure.
+# The most FLOPs and the most values for a call, so that a draw takes seconds to measure.
 CPU_BUDGET = 4e9, 5e7
 GPU_BUDGET = 4e12, 2e9
+BUDGETS_PER_TURN = 4
+MOST_REQUESTS = 2048
 
 
 def draw(count: int, seed: int, on_cpu: bool) -> list[Workload]:
@@ -52,14 +54,19 @@ def _within_budget(rng: random.Random, on_cpu: bool) -> Iterator[Workload]:
         ratio, kv_heads = rng.choice((1, 2, 3, 4, 6, 7, 8, 12, 16)), rng.choice((1, 2, 3, 4, 8, 16))
         dim = rng.choice((40, 64, 72, 80, 96, 112, 128, 160, 192, 256))
         heads = Heads(ratio * kv_heads, kv_heads, dim, dim)
-        batch, tokens = _log_uniform(rng, 2048), _log_uniform(rng, 131_072)
+        batch, tokens = _log_uniform(rng, MOST_REQUESTS), _log_uniform(rng, 131_072)
         kind = rng.choice(("decode", "decode", "shared", "shared", "prefill", "training"))
         shared = rng.randint(0, tokens - 1) if kind == "shared" and batch > 1 else 0
         scores = batch * tokens * (tokens / 2 if kind in ("prefill", "training") else 1)
         values = (shared + batch * (tokens - shared)) * heads.values_per_token
-        if 4 * dim * heads.q_heads * scores <= most_flops and values <= most_values:
+        # Checking a value of the output costs the benchmark far more than reading one of K or V.
+        outputs = batch * heads.q_heads * dim * (tokens if kind in ("prefill", "training") else 10)
+        load = max(4 * dim * heads.q_heads * scores / most_flops, (values + outputs) / most_values)
+        if load <= 1:
             dtype = rng.choice(("bfloat16", "float16", "float32")[: 3 if on_cpu else 2])
-            yield _workload(rng, kind, heads, (batch, shared, tokens - shared), dtype)
+            drawn = _workload(rng, kind, heads, (batch, shared, tokens - shared), dtype)
+            most_copies = math.ceil(BUDGETS_PER_TURN / max(load, batch / MOST_REQUESTS))
+            yield replace(drawn, features=replace(drawn.features, most_copies=most_copies))
 
 
 def _workload(

@@ -44,6 +44,8 @@ class Features:
     """Which passes of a prefill are timed."""
     head_major: bool = False
     """Whether trunkline's pages are [kv_heads, page_size, dim] in memory."""
+    most_copies: int | None = None
+    """Of the KV to rotate through, where it is a small part of the work."""
 
     @property
     def bounds(self) -> tuple[int, int]:
