@@ -8,7 +8,6 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,10 +19,17 @@ Array: TypeAlias = Any
 FLOAT8 = "float8_e4m3fn"
 
 # NumPy exports these through no protocol, so they go as unsigned integers.
-_AS_BITS = {
-    np.dtype(ml_dtypes.bfloat16): (np.uint16, "bfloat16"),
-    np.dtype(ml_dtypes.float8_e4m3fn): (np.uint8, FLOAT8),
-}
+_AS_BITS = {"bfloat16": np.uint16, FLOAT8: np.uint8}
+
+
+@cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name not in _AS_BITS:
+        return np.dtype(name)
+    import ml_dtypes  # only now, since it takes far longer to import than all of trunkline
+
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    return dtype
 
 
 class DeviceArray:
@@ -31,7 +37,7 @@ class DeviceArray:
 
     def __init__(self, shape: tuple[int, ...], dtype: str, gpu: int | None) -> None:
         self.shape = shape
-        self.dtype = np.dtype(dtype)
+        self.dtype = numpy_dtype(dtype)
         self._memory = _core.Allocation(shape, dtype, gpu)
         self._exporter = self._memory.dlpack()
 
@@ -118,11 +124,11 @@ class _NativeKind(Kind):
 
 class _NumPy(_NativeKind):
     def export(self, name: str, array: Array) -> object:
-        bits = _AS_BITS.get(array.dtype)
-        return array if bits is None else _core.Bits(array.view(bits[0]), bits[1])
+        dtype = _dtype_name(array.dtype)
+        return _core.Bits(array.view(_AS_BITS[dtype]), dtype) if dtype in _AS_BITS else array
 
     def empty(self, name: str, like: Array, shape: tuple[int, ...], dtype: str) -> Array:
-        return np.empty(shape, dtype)
+        return np.empty(shape, numpy_dtype(dtype))
 
 
 def refuse_gradient(torch: Any, name: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trunkline._arrays import FLOAT8, Array
+from trunkline._arrays import FLOAT8, Array, numpy_dtype
 
 _DTYPES = ("float16", "bfloat16", "float32", FLOAT8)
 
@@ -39,7 +39,7 @@ def names_torch(dtype: object, device: object) -> bool:
 def view_bits(bits: Any, dtype: str, as_tensor: bool) -> Array:
     """The extension's integers as the cache's dtype."""
     if not as_tensor:
-        return np.asarray(bits).view(dtype)
+        return np.asarray(bits).view(numpy_dtype(dtype))
     torch = sys.modules.get("torch")
     if torch is None:
         raise RuntimeError("A view of a cache on a GPU is a tensor. Import torch first.")

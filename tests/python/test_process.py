@@ -64,6 +64,16 @@ def test_imports_before_torch_and_does_not_import_it():
     assert_passes(decode_and_then_import_torch)
 
 
+def test_ml_dtypes_is_imported_only_for_its_own_dtypes():
+    program = """
+import sys, numpy as np, trunkline as tl
+tl.attention(*np.zeros((3, 1, 2, 1, 8), np.float16))
+assert "ml_dtypes" not in sys.modules
+assert tl.PagedCache(1, 1, 8, dtype="bfloat16").k_cache().dtype.name == "bfloat16"
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
+
+
 def compile_before_any_eager_call():
     import torch
 

@@ -4,27 +4,19 @@ import math
 from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from trunkline._arrays import FLOAT8 as FLOAT8
+from trunkline._arrays import numpy_dtype
 from trunkline.bench.arrays import NUMPY, Array, Arrays
 from trunkline.bench.forest import Forest, Node
 from trunkline.bench.workloads import PLAIN_DECODE, Features, Heads
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-    "float16": np.dtype(np.float16),
-    "float32": np.dtype(np.float32),
-}
+DTYPES = {name: numpy_dtype(name) for name in ("bfloat16", "float16", "float32")}
 # A few times what rounding costs, and less than losing one page in a thousand would. FP8 tensor
 # cores take weights of four bits, whose rounding alone costs up to 3.6%.
 TOLERANCES = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 5e-5, FLOAT8: 6e-2}
 REFERENCE_CHUNK_TOKENS = 256
-
-
-def element_of(dtype: str) -> np.dtype[Any]:
-    return np.dtype(ml_dtypes.float8_e4m3fn) if dtype == FLOAT8 else DTYPES[dtype]
 
 
 def worst_error(out: Array, reference: Array) -> float:
@@ -64,7 +56,7 @@ class Case:
         self.features = features
         self.paging = forest.shuffled_paging()
         self.batch = arrays.adopt(self.paging.block_table), arrays.adopt(self.paging.seq_lens)
-        element, stored = DTYPES[dtype], element_of(FLOAT8 if features.fp8 else dtype)
+        element, stored = DTYPES[dtype], numpy_dtype(FLOAT8 if features.fp8 else dtype)
         cache = (forest.pages, forest.page_tokens, heads.kv_heads)
         self.q = noise(arrays, (forest.requests, heads.q_heads, heads.qk_dim), element, seed=1)
         self.k = noise(arrays, (*cache, heads.qk_dim), stored, seed=2)

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from trunkline.bench.case import DTYPES, FLOAT8, Case, element_of, reference_row_bytes
+from trunkline._arrays import numpy_dtype
+from trunkline.bench.case import DTYPES, FLOAT8, Case, reference_row_bytes
 from trunkline.bench.devices import BenchDevice, Limits, copies_for
 from trunkline.bench.forest import PAGE_TOKENS, Forest
 from trunkline.bench.planning import planning_seconds
@@ -175,7 +176,7 @@ def _case_that_fits(workload: Workload, device: BenchDevice, method: Method) -> 
     page_tokens = method.page_tokens or workload.page_tokens or usual
     forest = Forest(workload.requests, page_tokens)
     element = DTYPES[dtype].itemsize
-    token_bytes = heads.values_per_token * element_of(FLOAT8 if features.fp8 else dtype).itemsize
+    token_bytes = heads.values_per_token * numpy_dtype(FLOAT8 if features.fp8 else dtype).itemsize
     copies = copies_for(
         forest.visible_tokens(features.window)[0] * token_bytes, features.most_copies
     )

@@ -6,8 +6,9 @@ from functools import cached_property, partial
 import numpy as np
 
 import trunkline as tl
+from trunkline._arrays import numpy_dtype
 from trunkline.bench.arrays import Array, Arrays
-from trunkline.bench.case import DTYPES, FLOAT8, element_of, noise, worst_error
+from trunkline.bench.case import DTYPES, FLOAT8, noise, worst_error
 from trunkline.bench.devices import Device
 from trunkline.bench.race import CannotRun, Contestant
 from trunkline.bench.workloads import Workload
@@ -23,14 +24,14 @@ class Prefill:
         self.dtype = FLOAT8 if features.fp8 else dtype
         self.out_dtype = "bfloat16" if features.fp8 else dtype
         self.out_shape = (self.batch, self.tokens, heads.q_heads, heads.v_dim)
-        all_tokens, size = self.batch * self.tokens, element_of(self.dtype).itemsize
+        all_tokens, size = self.batch * self.tokens, numpy_dtype(self.dtype).itemsize
         self.distinct_kv_bytes = all_tokens * heads.values_per_token * size
         row_bytes = heads.qk_dim * size + heads.v_dim * DTYPES[self.out_dtype].itemsize
         self.least_bytes = self.distinct_kv_bytes + all_tokens * heads.q_heads * row_bytes
 
     @cached_property
     def layer(self) -> tuple[Array, Array, Array]:
-        heads, element = self.heads, element_of(self.dtype)
+        heads, element = self.heads, numpy_dtype(self.dtype)
 
         def array(count: int, dim: int, seed: int) -> Array:
             return noise(self.arrays, (self.batch, self.tokens, count, dim), element, seed)
