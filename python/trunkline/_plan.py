@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, cast
 
 from trunkline import _arguments, _core, _eager
 from trunkline._arguments import Group, Scale, gather_new
-from trunkline._arrays import KINDS, Array
+from trunkline._arrays import KINDS, Array, mark_written
 from trunkline._devices import needs_fallback
 from trunkline._handles import make_handle
 from trunkline._tracing import fallback, is_tensor, is_traced, traced, untraced
@@ -51,13 +51,14 @@ class Plan:
         return_lse: bool = False,
     ) -> Array:
         """Attention for one layer. Arguments and result are as in `paged_attention`."""
+        layer = q, k_cache, v_cache, q_rope, k_rope_cache
+        new = gather_new(k, v, k_rope, (rotary_cos, rotary_sin, rotary_interleaved, positions))
         scoring = scale, softcap, alibi_slopes, sink_logits, tree_mask, q_scale, k_scale, v_scale
         is_recorded = self._handle is not None and is_traced() and is_tensor(q)
         if (
             out is not None
             and not (is_recorded or return_lse or self._is_fallback)
             and lse is q_rope is k_rope_cache is None
-            and k is v is k_rope is rotary_cos is rotary_sin is positions is None
             and alibi_slopes is sink_logits is tree_mask is q_scale is k_scale is v_scale is None
         ):
             # An engine's call for each layer, so the groups of `_arguments` are spelled out.
@@ -68,13 +69,14 @@ class Plan:
                 KINDS[type(v_cache)].export("v_cache", v_cache),
                 None,
                 None,
-                None,
+                None if new is None else _arguments.appended(layer, new, out),
             )
             self._core.run(inputs, (kind.export("out", out), None), scoring, self._stream())
             kind.mark_written(out)
+            if new is not None:
+                mark_written(k_cache)
+                mark_written(v_cache)
             return out
-        layer = q, k_cache, v_cache, q_rope, k_rope_cache
-        new = gather_new(k, v, k_rope, (rotary_cos, rotary_sin, rotary_interleaved, positions))
         if self._is_fallback:
             return untraced(self._core.run, layer, new, scoring, (out, lse, return_lse))
         if is_recorded:

@@ -300,6 +300,15 @@ def test_a_cache_that_a_call_appends_to_must_be_writable():
         tl.paged_attention(Q, k_cache, V.clone(), None, None, **NEW)
 
 
+@pytest.mark.parametrize("argument", ["k_cache", "v_cache", "out"])
+def test_autograd_notices_what_a_plan_overwrote(argument):
+    arrays = {"k_cache": K.clone(), "v_cache": V.clone(), "out": torch.zeros(BATCH, QUERIES, 8, 32)}
+    loss = (torch.ones((), requires_grad=True) * arrays[argument]).sum()
+    tl.plan(Q, K, V, None, None).run(Q, **arrays, **NEW)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
 @pytest.mark.parametrize("argument", ["k_cache", "v_cache", "lse"])
 def test_autograd_notices_what_a_call_overwrote(argument):
     arrays = {"k_cache": K.clone(), "v_cache": V.clone(), "lse": torch.zeros(Q.shape[:-1])}
