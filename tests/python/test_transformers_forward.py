@@ -61,6 +61,19 @@ def test_encoders_with_any_padding(kind, changes, device):
         assert_same_output(model, mask.bool(), input_ids=ids, attention_mask=mask)
 
 
+def test_a_model_whose_other_layers_read_the_padding_agrees_with_sdpa():
+    """A query that sees no key gives zeros in both, but the mean of V in eager attention."""
+    model = small("recurrent_gemma", num_hidden_layers=4, lru_width=32, head_dim=8)
+    for weight in model.parameters():
+        weight.normal_(std=0.3)  # its own are too small to carry much
+    mask, states = padding("left"), {}
+    for name in ("eager", "sdpa", "trunkline"):
+        model.set_attn_implementation(name)
+        states[name] = model.model(tokens(3, 20), attention_mask=mask)[0][mask.bool()]
+    assert_close(states["trunkline"], states["sdpa"])
+    assert (states["eager"] - states["sdpa"]).abs().max() > 1e-3 * states["sdpa"].abs().max()
+
+
 def test_cross_attention():
     sizes = {"decoder_layers": 1, "decoder_attention_heads": 2, "init_std": 0.3}
     model = small("bart", auto=AutoModelForSeq2SeqLM, **sizes)

@@ -2,9 +2,11 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
@@ -210,6 +212,19 @@ def test_a_prompt_cache_outlives_calls(model, batch, tight_pool):
         generate(small("qwen3"), **batch, max_new_tokens=1, cache=cache)
 
 
+def test_a_prompt_cache_forgets_when_the_model_is_trained(batch):
+    model, cache = small("qwen3"), PromptCache()
+    generate(model, **batch, max_new_tokens=1, cache=cache)
+    model(**batch, labels=batch["input_ids"]).loss.backward()
+    torch.optim.SGD(model.parameters(), lr=0.5).step()
+    assert_same_logits(model, {"cache": cache}, **batch, max_new_tokens=3)
+
+
+def test_a_model_that_was_loaded_in_inference_mode(batch):
+    with torch.inference_mode():
+        assert_same_logits(small("qwen3"), **batch, max_new_tokens=3)
+
+
 def test_an_interrupted_call_leaves_the_model_as_it_was_and_the_cache_usable(batch):
     model, cache = small("qwen3"), PromptCache()
     generate(model, tokens(1, 2), max_new_tokens=1)
@@ -257,6 +272,29 @@ def test_a_graph_is_captured_again_only_when_it_no_longer_fits(model, captures, 
     ends = {"eos_token_id": list(range(1, 97, 4)), "max_new_tokens": 25}
     assert torch.equal(*both_ways(model, inputs=tokens(9, 5), **ends))
     assert len(captures) > 4
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gemma2", "gpt2"])
+def test_a_step_takes_no_value_to_or_from_the_host(kind, batch, monkeypatch):
+    """A graph would replay the value of the step that it captured."""
+    operators = set()
+
+    class Listing(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+            operators.add(operator.overloadpacket.__name__)
+            return operator(*arguments, **keywords or {})
+
+    def run_and_list(run, _):
+        result = run()
+        with Listing():
+            run()
+        return result, None
+
+    monkeypatch.setattr(_graphs, "can_capture", lambda device: True)
+    monkeypatch.setattr(_graphs, "run_and_capture", run_and_list)
+    generate(small(kind), **batch, max_new_tokens=6)
+    assert "embedding" in operators
+    assert not operators & {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "lift_fresh"}
 
 
 def test_a_step_that_cannot_be_captured_runs_eagerly(model, batch, tight_pool, monkeypatch):
@@ -336,6 +374,16 @@ def test_refused_models(words):
     model, mask = REFUSED_MODELS[words](), torch.tensor([[1, 0, 1, 1, 1]])
     with pytest.raises((ValueError, TypeError), match=words):
         generate(model, tokens(1, 5), attention_mask=mask, max_new_tokens=2)
+
+
+def test_a_generate_from_the_models_repository_is_refused_but_ours_may_take_its_place(batch):
+    model = small("qwen3")
+    expected = model.generate(**batch, max_new_tokens=3)
+    model.generate = partial(lambda model, **_: None, model=model)  # as `from_pretrained` does
+    with pytest.raises(ValueError, match="generate method of its own"):
+        generate(model, **batch, max_new_tokens=3)
+    model.generate = partial(generate, model)
+    assert torch.equal(model.generate(**batch, max_new_tokens=3), expected)
 
 
 STORY = "The lighthouse at Kell Point was built in 1871. Its keeper, Mara, had two cats. "

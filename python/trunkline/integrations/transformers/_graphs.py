@@ -12,6 +12,8 @@ from trunkline._collection import without_collection
 Run = Callable[[], Tensor]
 
 _side_streams = threading.local()  # kept, since cuBLAS holds a workspace for each that it has met
+# PyTorch allows one capture at a time, and the watch for waits changes state of the whole process.
+_one_at_a_time = threading.Lock()
 
 
 def can_capture(device: torch.device) -> bool:
@@ -20,7 +22,7 @@ def can_capture(device: torch.device) -> bool:
 
 def run_and_capture(run: Run, device: torch.device) -> tuple[Tensor, Run | None]:
     """Returns the result of one run, and a function that repeats it, if a graph can hold it."""
-    with torch.cuda.device(device):
+    with _one_at_a_time, torch.cuda.device(device):
         caller, fresh = torch.cuda.current_stream(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
         side = vars(_side_streams).setdefault(str(device), fresh)
         side.wait_stream(caller)

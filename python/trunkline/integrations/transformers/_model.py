@@ -115,12 +115,15 @@ class PackedModel:
         known = _known.setdefault(model, _Known())
         self._lock = known.lock
         kind = self.device.type
-        formats = [
-            (weight.shape, weight.dtype, weight.device)
+        parameters = [
+            each
             for module in modules
-            for weight in module["_parameters"].values()
-            if weight is not None
+            for each in module["_parameters"].values()
+            if each is not None
         ]
+        formats = [(each.shape, each.dtype, each.device) for each in parameters]
+        # An optimizer's step and `load_state_dict` raise these.
+        self.write_counts = [0 if each.is_inference() else each._version for each in parameters]
         self.is_on_one_device = all(device == self.device for *_, device in formats)
         weights = formats, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         if known.weights != weights:
@@ -188,6 +191,12 @@ class PackedModel:
         return layers
 
 
+def _has_own_generate(model: Any) -> bool:
+    """`from_pretrained` binds a repository's own code to the instance, with this keyword."""
+    is_from_repository = "model" in getattr(vars(model).get("generate"), "keywords", ())
+    return is_from_repository or type(model).generate is not GenerationMixin.generate
+
+
 def _require_plain_decoder(model: Any) -> None:
     name = type(model).__name__
     if not all(isinstance(model, kind) for kind in (PreTrainedModel, GenerationMixin)):
@@ -202,7 +211,7 @@ def _require_plain_decoder(model: Any) -> None:
         refuse(f"{name}, which has layers of the type {others[0]!r}")
     if not model._supports_default_dynamic_cache():
         refuse(f"{name}, which has a recurrent state")
-    if type(model).generate is not GenerationMixin.generate:
+    if _has_own_generate(model):
         refuse(f"{name}, which has a generate method of its own")
     if not model._can_set_attn_implementation():
         refuse(f"{name}, which does not use transformers' attention interface")

@@ -111,6 +111,9 @@ class Pool:
     def remember(self, seq: int, tokens: Any) -> None:
         self._each("remember", seq, tokens)
 
+    def forget(self) -> None:
+        self._each("forget")
+
     def reorder(self, seqs: Sequence[int], sources: Sequence[int]) -> None:
         self._each("reorder", seqs, sources)
 
@@ -128,14 +131,15 @@ class PromptCache:
 
     A later prompt that begins as an earlier one did is not prefilled again, to the last whole
     page. The cache grows only to what a single call needs, and then forgets the oldest prompts.
-    A call that fails midway empties it. It belongs to one model: make a new one if the weights
-    or the adapter change.
+    A call that fails midway empties it, and so does a weight that was written in place. It belongs
+    to one model: make a new one after any other change, such as a switch of adapters.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._pool: Pool | None = None
         self._model: weakref.ref[Any] | None = None
+        self._write_counts: list[int] = []
 
     @property
     def prefilled_tokens(self) -> int:
@@ -167,6 +171,9 @@ class PromptCache:
                     "cache holds the prompts of another model, dtype or device. "
                     "Pass a new PromptCache()."
                 )
+            if model.write_counts != self._write_counts:
+                self._pool.forget()
+                self._write_counts = model.write_counts
             # A call that fails may leave pages half written, so only one that ends gives it back.
             pool, self._pool = self._pool, None
             yield pool
