@@ -13,6 +13,7 @@ class Offsets {
  public:
   void add_axes(const View& view) {
     for (int axis = 0; axis < view.rank; ++axis) {
+      if (view.shape[axis] == 1) continue;  // its stride may be anything
       add({std::abs(view.strides[axis]) * size_of(view.dtype), view.shape[axis] - 1});
     }
     add({1, size_of(view.dtype) - 1});

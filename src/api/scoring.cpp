@@ -11,7 +11,7 @@ namespace {
 constexpr double kMaxFloat = 1e38;
 
 Factors check_factors(const char* name, View view, const Broadcast& to, Reads& reads) {
-  require(view.rank <= 2, name, " has ", view.rank,
+  require(view.rank >= 0 && view.rank <= 2, name, " has ", view.rank,
           " dimensions, but needs at most 2: [batch, heads].");
   const View given = view;
   view = with_leading_axes(view, 2);
