@@ -138,3 +138,4 @@ build-native: build-library
 configure-aarch64: | configure-native
 
 include tests/vllm/rules.mk
+include tests/clang/rules.mk

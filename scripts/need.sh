@@ -11,6 +11,7 @@ present() {
     g++) command -v "${CXX:-c++}" ;;
     g++-aarch64-linux-gnu) command -v aarch64-linux-gnu-g++ ;;
     googletest) test -d /usr/src/googletest ;;
+    libclang-rt-dev) ls "$(clang -print-runtime-dir)"/libclang_rt.fuzzer* ;;
     libgtest-dev) echo '#include <gtest/gtest.h>' | "${CXX:-c++}" -E -x c++ - ;;
     libomp-dev) ls "$(dirname "$(realpath "$(command -v clang-tidy)")")"/../lib/clang/*/include/omp.h ;;
     ninja-build) command -v ninja ;;

@@ -22,6 +22,23 @@ function(add_test_objects name)
   endif()
 endfunction()
 
+# Compiles the sources of `target` again with `options`, as the objects of `target`_`suffix`. If a
+# regular expression follows, only those that match it.
+function(add_copy target suffix options)
+  get_target_property(sources ${target} SOURCES)
+  get_target_property(folder ${target} SOURCE_DIR)
+  if(ARGN)
+    list(FILTER sources INCLUDE REGEX ${ARGN})
+  endif()
+  list(TRANSFORM sources PREPEND ${folder}/ REGEX "^[^/]")
+  set(copy ${target}_${suffix})
+  add_library(${copy} OBJECT EXCLUDE_FROM_ALL ${sources})
+  target_include_directories(${copy} PRIVATE $<TARGET_PROPERTY:${target},INCLUDE_DIRECTORIES>)
+  target_compile_definitions(${copy} PRIVATE $<TARGET_PROPERTY:${target},COMPILE_DEFINITIONS>)
+  target_compile_options(${copy} PRIVATE -O1 -g1 -UNDEBUG -w ${options}
+                                         $<TARGET_PROPERTY:${target},COMPILE_OPTIONS>)
+endfunction()
+
 file(CONFIGURE OUTPUT empty.cpp CONTENT "")
 add_test_objects(test_headers ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
 
@@ -53,3 +70,6 @@ if(NOT CMAKE_CROSSCOMPILING)
   add_subdirectory(cuda_model)
 endif()
 add_subdirectory(cpp)
+if(NOT CMAKE_CROSSCOMPILING)
+  add_subdirectory(clang)
+endif()

@@ -4,21 +4,8 @@ include(CheckCXXSourceRuns)
 
 set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
 
-# Compiles the sources of `target` again, as the objects of `target`_sanitized. If a regular
-# expression follows, only those that match it.
 function(add_sanitized_copy target)
-  get_target_property(sources ${target} SOURCES)
-  get_target_property(folder ${target} SOURCE_DIR)
-  if(ARGN)
-    list(FILTER sources INCLUDE REGEX ${ARGN})
-  endif()
-  list(TRANSFORM sources PREPEND ${folder}/ REGEX "^[^/]")
-  set(copy ${target}_sanitized)
-  add_library(${copy} OBJECT EXCLUDE_FROM_ALL ${sources})
-  target_include_directories(${copy} PRIVATE $<TARGET_PROPERTY:${target},INCLUDE_DIRECTORIES>)
-  target_compile_definitions(${copy} PRIVATE $<TARGET_PROPERTY:${target},COMPILE_DEFINITIONS>)
-  target_compile_options(${copy} PRIVATE -O1 -g1 -UNDEBUG -w ${sanitizers}
-                                         $<TARGET_PROPERTY:${target},COMPILE_OPTIONS>)
+  add_copy(${target} sanitized "${sanitizers}" ${ARGN})
 endfunction()
 
 # Takes sources and objects. The library's come first, since the linker keeps the first copy of an

@@ -26,6 +26,10 @@ endif()
 
 add_test_objects(cpu_suites cpu_test.cpp)
 target_link_libraries(cpu_suites PUBLIC test_objects)
+if(NOT CMAKE_CROSSCOMPILING)
+  target_sources(cpu_suites PRIVATE callers_test.cpp fuzz_test.cpp size_test.cpp fuzz/attention.cpp
+                                    fuzz/cache.cpp fuzz/mistakes.cpp fuzz/reading.cpp)
+endif()
 if(TRUNKLINE_ARM_FP16)
   target_sources(cpu_suites PRIVATE arm_fp16_test.cpp)
 endif()

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "support/case.h"
+#include "support/dice.h"
 
 namespace trunkline::test {
 
@@ -35,6 +36,10 @@ Case random_mix(unsigned seed);
 
 /// Likewise, with those that the backward pass takes.
 Case random_training(unsigned seed);
+
+/// As those two, but small enough to run by the thousand, and with tables that are no forest.
+Case small_mix(Dice& dice);
+Case small_training(Dice& dice);
 
 /// The cases of the first seeds: `count` of them, or as many as TRUNKLINE_TEST_SEEDS says.
 Cases random_cases(Case (*draw)(unsigned seed), int count = 100);

@@ -1,29 +1,11 @@
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
-#include <initializer_list>
-#include <random>
 
 #include "cases.h"
 
 namespace trunkline::test {
 namespace {
-
-class Dice {
- public:
-  explicit Dice(unsigned seed) : random_(seed) {}
-
-  int between(int low, int high) { return std::uniform_int_distribution(low, high)(random_); }
-  bool one_in(int odds) { return between(1, odds) == 1; }
-
-  template <class T>
-  T among(std::initializer_list<T> choices) {
-    return choices.begin()[between(0, static_cast<int>(choices.size()) - 1)];
-  }
-
- private:
-  std::mt19937 random_;
-};
 
 Requests random_forest(Dice& dice, int depth) {
   Requests forest;
@@ -49,29 +31,46 @@ void draw_latent(Dice& dice, Case& spec) {
 /// Draws each feature in turn, and adds those that it takes to the case's name.
 class Mixer {
  public:
-  explicit Mixer(unsigned seed)
-      : dice_(seed), spec_{.name = std::to_string(seed), .seed = seed, .brief = true} {}
+  Mixer(Dice& dice, unsigned seed)
+      : dice_(dice), spec_{.name = std::to_string(seed), .seed = seed, .brief = true} {}
 
   Case draw() {
     draw_arrays();
     draw_batch();
-    draw_plan();
-    draw_appending();
-    draw_scoring();
-    draw_inference_scoring();
-    draw_dropout();
+    return with_options();
+  }
+
+  Case draw_small() {
+    draw_arrays();
+    const Cache cache = spec_.dims.cache;
+    spec_.dims = {dice_.among({8, 16}), dice_.among({8, 16}), cache};
+    if (cache == Cache::latent) spec_.dims.v = 256;  // a narrower one counts as separate
+    if (spec_.dims.is_latent()) spec_.dims.qk = spec_.dims.v + 8;
+    const int most_tokens = dice_.among({3, 40, 40, cache == Cache::latent ? 9 : 300});
+    const int most_queries = dice_.among({1, 1, 3, 9});
+    Requests requests(dice_.between(0, 6));
+    for (Request& request : requests) {
+      request.length = dice_.between(0, most_tokens);
+      request.queries = dice_.between(most_queries == 1 ? 1 : 0, most_queries);
+    }
+    draw_tables(requests, most_queries);
+    with_options();
+    // Appending into a page that others read has no one right answer.
+    if (spec_.keys == Keys::paged && !spec_.append) draw_pages();
     return spec_;
   }
 
-  Case draw_training() {
+  Case draw_training(bool is_small) {
     spec_.precision = dice_.among({kBf16, kBf16, kFp16, kFp16, kFp32});
     spec_.layout = static_cast<Layout>(dice_.between(0, static_cast<int>(Layout::odd_strides)));
     spec_.heads.kv = dice_.among({1, 1, 2});
     spec_.heads.q = spec_.heads.kv * dice_.among({1, 1, 2, 3});
-    const auto dim = [&] { return 8 * dice_.between(1, dice_.among({4, 8, 16, 16, 32})); };
+    const auto dim = [&] {
+      return 8 * dice_.between(1, is_small ? 2 : dice_.among({4, 8, 16, 16, 32}));
+    };
     spec_.dims.qk = dim();
     spec_.dims.v = dice_.one_in(3) ? dim() : spec_.dims.qk;
-    draw_sequences();
+    draw_sequences(is_small);
     draw_mask();
     draw_scoring();
     draw_dropout();
@@ -83,6 +82,15 @@ class Mixer {
     if (!dice_.one_in(odds)) return false;
     spec_.name += std::string("_") + feature;
     return true;
+  }
+
+  Case with_options() {
+    draw_plan();
+    draw_appending();
+    draw_scoring();
+    draw_inference_scoring();
+    draw_dropout();
+    return spec_;
   }
 
   void draw_arrays() {
@@ -118,6 +126,10 @@ class Mixer {
     const int most_queries = dice_.among({1, 1, 5, is_dear ? 5 : 24});
     for (Request& request : requests) request.queries = dice_.between(1, most_queries);
     if (dice_.one_in(4)) requests.push_back({.length = 9, .queries = 0});
+    draw_tables(requests, most_queries);
+  }
+
+  void draw_tables(Requests requests, int most_queries) {
     if (takes("seqused", 4)) requests = with_unused_queries({0, 2, 1, 0, 17}, requests);
     if (takes("leftpad", 4)) {
       const int pad = dice_.between(1, 70);
@@ -141,8 +153,24 @@ class Mixer {
     spec_.plan.capacity = Capacity{spec_.padded_to.requests + dice_.between(0, 2), tokens};
   }
 
-  void draw_sequences() {
+  /// Rows follow an earlier one for a while, and then take any of a few pages: they part, meet
+  /// again and repeat themselves, as no forest does.
+  void draw_pages() {
+    Requests& requests = spec_.requests;
+    const int pool = dice_.among({2, 5});
+    for (int i = 0; i < std::ssize(requests); ++i) {
+      const int columns = (requests[i].tokens_in_cache() + spec_.page_size - 1) / spec_.page_size;
+      std::vector<int> pages = requests[dice_.between(0, i)].pages;
+      pages.resize(std::min<std::size_t>(pages.size(), dice_.between(0, 2 * columns)));
+      while (std::ssize(pages) < columns) pages.push_back(dice_.between(1, pool));
+      pages.resize(columns);
+      requests[i].pages = pages;
+    }
+  }
+
+  void draw_sequences(bool is_small) {
     const auto length = [&] {
+      if (is_small) return dice_.between(0, dice_.among({3, 12, 40}));
       const int edge = dice_.among({0, 16, 32, 64, 96, 128});
       return dice_.one_in(2) ? std::max(edge + dice_.between(-1, 1), 0) : dice_.between(1, 200);
     };
@@ -252,15 +280,24 @@ class Mixer {
     spec_.run.dropout = {dice_.among({0.1, 0.5}), Dropout::Key{spec_.seed, ~spec_.seed}};
   }
 
-  Dice dice_;
+  Dice& dice_;
   Case spec_;
 };
 
 }  // namespace
 
-Case random_mix(unsigned seed) { return Mixer(seed).draw(); }
+Case random_mix(unsigned seed) {
+  Dice dice(seed);
+  return Mixer(dice, seed).draw();
+}
 
-Case random_training(unsigned seed) { return Mixer(seed).draw_training(); }
+Case random_training(unsigned seed) {
+  Dice dice(seed);
+  return Mixer(dice, seed).draw_training(false);
+}
+
+Case small_mix(Dice& dice) { return Mixer(dice, 0).draw_small(); }
+Case small_training(Dice& dice) { return Mixer(dice, 0).draw_training(true); }
 
 Cases random_cases(Case (*draw)(unsigned seed), int count) {
   const char* setting = std::getenv("TRUNKLINE_TEST_SEEDS");
