@@ -13,6 +13,7 @@ The public calls gather their arguments in plain tuples, which cost least:
     upstream  out, lse, d_out, d_lse
 """
 
+import sys
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -23,6 +24,7 @@ from trunkline._arrays import (
     export,
     export_indices,
     export_optional,
+    refuse_gradient,
     shape_of,
 )
 
@@ -41,6 +43,8 @@ BATCH_NAMES = (
     "left_pad",
     "batch_index",
 )
+
+_PLAIN = float, type(None)
 
 
 def gather_new(k: Array, v: Array, k_rope: Array, rotary: Group) -> Group | None:
@@ -101,6 +105,8 @@ def plan_options(choices: Group, capacity: object, workspace: Array | None) -> G
 
 def run_options(scoring: Group) -> Group:
     scale, softcap, alibi_slopes, sink_logits, tree_mask, q_scale, k_scale, v_scale = scoring
+    if not (type(scale) in _PLAIN and type(softcap) in _PLAIN):
+        _refuse_gradients(scale=scale, softcap=softcap)
     if alibi_slopes is sink_logits is tree_mask is q_scale is k_scale is v_scale is None:
         return scoring
     return (
@@ -113,6 +119,13 @@ def run_options(scoring: Group) -> Group:
         export_scale("k_scale", k_scale),
         export_scale("v_scale", v_scale),
     )
+
+
+def _refuse_gradients(**numbers: object) -> None:
+    """The extension would take a tensor for its value."""
+    for name, number in numbers.items():
+        if getattr(number, "requires_grad", False):
+            refuse_gradient(sys.modules["torch"], name)
 
 
 def dropout(probability: float, key: Array) -> Group:

@@ -183,7 +183,8 @@ def attention(
     the result and the errors are as in `paged_attention`.
 
     PyTorch's autograd differentiates the output and the LSE in q, k, v and `sink_logits`. Under
-    autocast, q, k and v are first converted to its dtype.
+    autocast, q, k and v are first converted to its dtype, unless `out` is given or k is over 256
+    wide.
 
     Args:
         q: [batch, seq_q, q_heads, qk_dim]; with `cu_seqlens_q`, [total_q, q_heads, qk_dim].
@@ -200,7 +201,7 @@ def attention(
         deterministic: Whether the gradients have the same bits on every run, as the results do.
             `torch.use_deterministic_algorithms` turns it on too.
     """
-    layer = autocast((q, k, v, q_rope, k_rope))
+    layer = autocast((q, k, v, q_rope, k_rope), out)
     tables = None, seqused_k, cu_seqlens_q, None, cu_seqlens_k, seqused_q, left_pad, batch_index
     mask = causal, window, sink_tokens, attention_chunk
     choices = *mask, share, num_splits, pack_gqa, batch_invariant, sm_margin
@@ -246,7 +247,7 @@ def attention_backward(
     Args:
         q, k, v, and the options: Those of the forward call, with head dims up to 256.
         out, lse: What that call returned.
-        d_out, d_lse: The gradients of the loss with respect to them. None is zero.
+        d_out, d_lse: The gradients of the loss with respect to them. A `d_lse` of None is zero.
 
     Returns:
         (d_q, d_k, d_v), and then d_sink_logits if `sink_logits` is given. Tokens that belong to no

@@ -16,8 +16,8 @@ from trunkline import _gradient_operators, _operands
 from trunkline._arguments import Group
 from trunkline._arrays import refuse_tangent
 from trunkline._devices import needs_fallback
+from trunkline._training import MAX_HEAD_DIM
 
-MAX_HEAD_DIM = 256
 _DTYPES = torch.float32, torch.float16, torch.bfloat16
 
 

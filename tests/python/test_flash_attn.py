@@ -560,6 +560,22 @@ def test_dropout_and_its_gradients_fit_the_mask_that_is_returned(device, layout)
     assert_gradients([out], [expected], inputs)
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_autocast_is_ignored(device, is_compiled):
+    qkv = randn(2, 9, 3, HEADS, DIM).to(device).requires_grad_()
+
+    def results(function):
+        torch.manual_seed(0)
+        return function(qkv, dropout_p=0.2, return_attn_probs=True)
+
+    function = fa2.flash_attn_qkvpacked_func
+    expected = results(function)
+    if is_compiled:
+        function = torch.compile(function, backend="eager", fullgraph=True)
+    with torch.autocast(device, torch.bfloat16):
+        torch.testing.assert_close(results(function), expected, rtol=0, atol=0)
+
+
 def test_dropout_over_pages_is_refused():
     with pytest.raises(NotImplementedError, match=r"dropout_p is 0\.1"):
         fa2.flash_attn_varlen_func(**packed(make_tensors()), dropout_p=0.1, block_table=ints([0]))

@@ -295,6 +295,15 @@ def test_autocast_converts_the_inputs(device, wrap):
     assert_same((out, gradients(out, inputs)), (expected, gradients(expected, inputs)))
 
 
+def test_autocast_leaves_out_and_a_wide_latent_alone(device):
+    q, k = (draw(2, 5, 1, 576, seed=seed, device=device) for seed in range(2))
+    narrow, latent = [x[..., :32] for x in (q, k, k)], (q, k, k[..., :512])
+    expected = tl.attention(*narrow), tl.attention(*latent)
+    with torch.autocast(device, torch.bfloat16):
+        out = tl.attention(*narrow, out=torch.empty_like(expected[0]))
+        assert_same((out, tl.attention(*latent)), expected)
+
+
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_compiled_step_gives_the_values_and_strides_of_eager_code(device, backend):
     def layer(q, k, v, sinks):
@@ -387,6 +396,13 @@ REFUSED = [
 def test_what_has_no_gradient_is_refused_by_the_forward_call(name, changes):
     with pytest.raises((TypeError, ValueError), match=rf"\b{name}\b"):
         tl.attention(**{"q": Q, "k": K, "v": V} | changes)
+
+
+@pytest.mark.parametrize("name", ["scale", "softcap"])
+def test_a_paged_call_refuses_a_number_that_requires_grad(name):
+    arguments = *(x.detach() for x in (Q, K, V)), None, None
+    with pytest.raises(ValueError, match=f"{name} requires grad"):
+        tl.paged_attention(*arguments, **{name: torch.ones((), requires_grad=True)})
 
 
 def test_the_fallback_refuses_gradients_and_dropout():

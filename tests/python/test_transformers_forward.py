@@ -165,9 +165,10 @@ def test_what_cannot_be_honoured_is_refused():
     for mask, words in [
         (gap, "not adjacent"),
         (torch.rand(1, 1, 4, 4), "holds a bias"),
+        (torch.zeros(1, 1, 4, 4, requires_grad=True), "attention_mask requires grad"),
         (gap.expand(1, 4, 4, 4), r"as \[1, 4, 4, 4\]"),
     ]:
-        with pytest.raises(ValueError, match=words):
+        with pytest.raises(ValueError, match=words), torch.enable_grad():
             model(ids, attention_mask=mask)
     with pytest.raises(ValueError, match="output_attentions"):
         model(ids, output_attentions=True)

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import trunkline as tl
+from trunkline._training import MAX_HEAD_DIM, is_autocast
 from trunkline.compat._flash.gradients import Results, forward_only
 from trunkline.compat._flash.tokens import can_read, count_requests, with_contiguous_rows
 
 DIM_MULTIPLE = 8
-MAX_SEPARATE_DIM = 256  # a wider V has no backward pass, and on a GPU must be a latent
 _MAX_ROPE_DIM = 64
 
 
@@ -69,11 +69,15 @@ def attend(
         pages is None
         and qv is None
         and not (is_fp8(q) or is_fp8(k))
-        and all(dim <= MAX_SEPARATE_DIM for dim in k.shape[-1:] + v.shape[-1:])
+        and all(dim <= MAX_HEAD_DIM for dim in k.shape[-1:] + v.shape[-1:])
         and not getattr(options.alibi_slopes, "requires_grad", False)
     )
     call = _attend if has_backward else _attend_forward_only
-    return call(q, k, v, qv, options, pages, new, keywords)
+    arguments = q, k, v, qv, options, pages, new, keywords
+    if not is_autocast(q):
+        return call(*arguments)
+    with torch.autocast(q.device.type, enabled=False):  # which FlashAttention ignores
+        return call(*arguments)
 
 
 def _attend(
@@ -90,7 +94,7 @@ def _attend(
     keywords.update(_claim_padding(q, keywords.get("cu_seqlens_q"), keywords.get("seqused_q")))
     keywords.update(_translate(options, q, k, v, qv))
     v_dim = v.shape[-1]
-    if qv is None and not v.is_cpu and v_dim > MAX_SEPARATE_DIM and q.shape[-1] <= _MAX_ROPE_DIM:
+    if qv is None and not v.is_cpu and v_dim > MAX_HEAD_DIM and q.shape[-1] <= _MAX_ROPE_DIM:
         qv = q.new_zeros(*q.shape[:-1], v_dim)
     _require_one_dim("q", q, "k", k)
     q, k, v = _aligned(q), _aligned(k), _aligned(v)

@@ -211,6 +211,11 @@ def from_tensor(mask: Any, batch: int, queries: int, keys: int) -> Mask:
             f"attention_mask reached the attention layer as {found}, but trunkline takes only "
             f"[batch, 1, queries, keys] there. {USE_ANOTHER}"
         )
+    if mask.requires_grad and torch.is_grad_enabled():  # a learnt bias may start as zeros
+        raise ValueError(
+            "attention_mask requires grad, but trunkline gives a mask no gradient. Pass "
+            f"attention_mask.detach(). To learn a bias: {USE_ANOTHER}"
+        )
     visible = mask
     if mask.dtype != torch.bool:
         visible = mask == 0
