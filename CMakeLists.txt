@@ -6,6 +6,7 @@ project(trunkline VERSION ${version} LANGUAGES CXX)
 
 set(TRUNKLINE_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO (where nvcc is found), ON or OFF")
 option(TRUNKLINE_ARM_FP16 "On Arm, let decode sum q.k in fp16, which loses accuracy" OFF)
+option(TRUNKLINE_INSTALL "Add rules that install the C++ library" ${PROJECT_IS_TOP_LEVEL})
 option(TRUNKLINE_TESTS "Build the tests and examples" OFF)
 option(TRUNKLINE_WERROR "Treat warnings as errors" OFF)
 
@@ -59,15 +60,18 @@ target_link_libraries(trunkline_host_objects INTERFACE OpenMP::OpenMP_CXX Thread
 
 add_library(trunkline STATIC)
 add_library(trunkline::trunkline ALIAS trunkline)
-target_include_directories(trunkline PUBLIC include)
+target_include_directories(trunkline PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(trunkline PUBLIC cxx_std_20)
-target_link_libraries(trunkline PRIVATE trunkline_host_objects)
+target_link_libraries(trunkline PRIVATE $<BUILD_INTERFACE:trunkline_host_objects>
+                                        OpenMP::OpenMP_CXX Threads::Threads)
 
 include(cmake/cpu.cmake)
 include(cmake/cuda.cmake)
 
 if(SKBUILD)
   add_subdirectory(python)
+elseif(TRUNKLINE_INSTALL)
+  include(cmake/install.cmake)
 endif()
 if(TRUNKLINE_TESTS)
   enable_testing()

@@ -103,7 +103,8 @@ $(BIN)/pip:
 # With a package that has no extension yet, so that the download need not wait for the compiler.
 .venv/dependencies: pyproject.toml | $(BIN)/pip
 	@rm -f .venv/installed
-	$(BIN)/pip install --no-compile '.[test]' nanobind --config-settings=wheel.cmake=false
+	$(BIN)/pip install --no-compile '.[test]' nanobind \
+	  --config-settings=wheel.cmake=false --config-settings=wheel.py-api=py3
 	@touch $@
 
 .venv/installed-test: $(PACKAGE_SOURCES) .venv/dependencies | $(WHEN_CACHED)
@@ -137,5 +138,6 @@ build-native: build-library
 # So that no build waits for the cross compiler's download.
 configure-aarch64: | configure-native
 
+include tests/install/rules.mk
 include tests/vllm/rules.mk
 include tests/clang/rules.mk

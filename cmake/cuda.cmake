@@ -47,6 +47,12 @@ else()
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  if(NOT PROJECT_IS_TOP_LEVEL)
+    # CMake adds the runtime only where CUDA is enabled, and the parent need not enable it.
+    find_library(TRUNKLINE_CUDA_RUNTIME cudart_static REQUIRED
+                 HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})
+    target_link_libraries(trunkline PRIVATE $<BUILD_INTERFACE:${TRUNKLINE_CUDA_RUNTIME}> dl rt)
+  endif()
   target_sources(trunkline PRIVATE ${TRUNKLINE_CUDA_SOURCES})
   set_target_properties(trunkline PROPERTIES
     CUDA_STANDARD 20 CUDA_ARCHITECTURES OFF CUDA_VISIBILITY_PRESET hidden)

@@ -1,7 +1,9 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+                                             ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
+# nanobind ignores STABLE_ABI before Python 3.12.
+nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NOMINSIZE
   bindings/array.cpp bindings/groups.cpp bindings/module.cpp bindings/options.cpp
   bindings/paged_cache.cpp bindings/records.cpp bindings/sequence_cache.cpp)
 target_link_libraries(_core PRIVATE trunkline::trunkline)

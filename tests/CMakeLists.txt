@@ -57,6 +57,13 @@ add_executable(example_shared_prompt ../examples/shared_prompt.cpp)
 target_link_libraries(example_shared_prompt PRIVATE trunkline::trunkline)
 add_test(NAME example COMMAND example_shared_prompt)
 
+if(TRUNKLINE_INSTALL AND NOT SKBUILD AND NOT CMAKE_CROSSCOMPILING)
+  add_test(NAME find_package
+           COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DCXX=${CMAKE_CXX_COMPILER}
+                   "-DGENERATOR=${CMAKE_GENERATOR}" -DCUDA_ROOT=${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}
+                   -P ${CMAKE_CURRENT_SOURCE_DIR}/install/find_package.cmake)
+endif()
+
 if(TRUNKLINE_SANITIZED_TESTS)
   include(sanitize.cmake)
   add_sanitized_copy(example_shared_prompt)
