@@ -6,4 +6,5 @@ ROUTES ?= wheel sdist git
 
 test-install:
 	@$(NEED) g++ git ccache python3 python3-venv python3-dev
-	$(CCACHE) $(LAUNCHERS) $(PYTHON) tests/install/routes.py $(ROUTES)
+	$(CCACHE) CMAKE_ARGS="$(addprefix -D,$(LAUNCHERS)) $$CMAKE_ARGS" \
+	  $(PYTHON) tests/install/routes.py $(ROUTES)
