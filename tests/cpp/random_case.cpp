@@ -46,7 +46,8 @@ class Mixer {
     spec_.dims = {dice_.among({8, 16}), dice_.among({8, 16}), cache};
     if (cache == Cache::latent) spec_.dims.v = 256;  // a narrower one counts as separate
     if (spec_.dims.is_latent()) spec_.dims.qk = spec_.dims.v + 8;
-    const int most_tokens = dice_.among({3, 40, 40, cache == Cache::latent ? 9 : 300});
+    // Only long ranges are worth sharing at these dims.
+    const int most_tokens = cache == Cache::latent ? 9 : dice_.among({3, 40, 40, 300, 2000});
     const int most_queries = dice_.among({1, 1, 3, 9});
     Requests requests(dice_.between(0, 6));
     for (Request& request : requests) {
@@ -54,6 +55,7 @@ class Mixer {
       request.queries = dice_.between(most_queries == 1 ? 1 : 0, most_queries);
     }
     draw_tables(requests, most_queries);
+    if (most_tokens > 300) spec_.page_size = dice_.among({100, 256});
     with_options();
     // Appending into a page that others read has no one right answer.
     if (spec_.keys == Keys::paged && !spec_.append) draw_pages();
@@ -161,7 +163,7 @@ class Mixer {
     for (int i = 0; i < std::ssize(requests); ++i) {
       const int columns = (requests[i].tokens_in_cache() + spec_.page_size - 1) / spec_.page_size;
       std::vector<int> pages = requests[dice_.between(0, i)].pages;
-      pages.resize(std::min<std::size_t>(pages.size(), dice_.between(0, 2 * columns)));
+      pages.resize(std::min<std::size_t>(pages.size(), dice_.between(0, columns + 1)));
       while (std::ssize(pages) < columns) pages.push_back(dice_.between(1, pool));
       pages.resize(columns);
       requests[i].pages = pages;
