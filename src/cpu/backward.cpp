@@ -44,14 +44,17 @@ void wait_until(const Counter& counter, int32_t least) {
 class Pass {
  public:
   Pass(const BackwardProblem& problem, std::span<const Sequence> sequences)
-      : problem_(problem), sequences_(sequences), kernels_(*current_isa().kernels->backward) {
+      : problem_(problem),
+        sequences_(sequences),
+        kernels_(*current_isa().kernels->backward),
+        scratch_bytes_(kernels_.scratch_bytes(problem.shape)) {
     list_chains();
     list_turns();
     tiles_done_ = std::vector<Counter>(turns_.size());
     tasks_done_ = std::vector<Counter>(chains_.size());
 
     // The longest chains come first, so each slot's first is its largest.
-    size_t bytes = threads_ * kernels_.scratch_bytes(problem.shape);
+    size_t bytes = threads_ * scratch_bytes_;
     for (size_t i = 0; i < std::min<size_t>(2 * threads_, chains_.size()); ++i) {
       slots_.push_back(bytes);
       bytes += kernels_.sums_bytes(problem.shape, sequences[chains_[i].request].keys.size());
@@ -66,9 +69,8 @@ class Pass {
     Tickets turns(std::ssize(turns_));
     Tickets gaps(std::ssize(sequences_) + 1);
     in_parallel(threads_, [&](int thread, auto /*wait_for_all*/) {
-      turns.take_each([&](int64_t turn) {
-        take(turns_[turn], memory_at(thread * kernels_.scratch_bytes(problem_.shape)));
-      });
+      turns.take_each(
+          [&](int64_t turn) { take(turns_[turn], memory_at(thread * scratch_bytes_)); });
       gaps.take_each([&](int64_t i) { clear_gaps_before(i); });
     });
     if (problem_.d_sink_logits.data != nullptr) kernels_.sum_sinks(problem_, terms_.data());
@@ -90,7 +92,9 @@ class Pass {
       for (int32_t head = 0; head < shape.kv_heads; ++head, all_tasks += tasks) {
         chains_.push_back({request, head, tasks, all_tasks});
       }
-      scores += (queries.size() + 1.0) * (keys.size() + 1.0) * shape.q_heads;
+      // Laying out a row or a key costs about as much as this many scores.
+      constexpr double kSetUp = 8;
+      scores += (queries.size() + kSetUp) * (keys.size() + kSetUp) * shape.q_heads;
     }
     const double worth = std::min(scores / kScoresPerThread, static_cast<double>(all_tasks));
     threads_ = static_cast<int>(std::clamp<double>(worth, 1, thread_limit()));
@@ -134,7 +138,7 @@ class Pass {
       if (const auto before = turn.chain - std::ssize(slots_); before >= 0) {
         wait_until(tasks_done_[before], chains_[before].tasks + 1);
       }
-      std::memset(task.sums, 0, kernels_.sums_bytes(problem_.shape, sequence.keys.size()));
+      kernels_.clear_sums(problem_.shape, sequence.keys.size(), task.sums);
     }
     kernels_.run(problem_, task, scratch);
     std::atomic<int32_t>& done = tasks_done_[turn.chain].value;
@@ -175,6 +179,7 @@ class Pass {
   const BackwardProblem& problem_;
   std::span<const Sequence> sequences_;
   const BackwardKernels& kernels_;
+  size_t scratch_bytes_;
   int threads_ = 1;
   std::vector<Chain> chains_;
   std::vector<Turn> turns_;

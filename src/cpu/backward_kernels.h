@@ -32,6 +32,7 @@ struct BackwardTask {
 struct BackwardKernels {
   size_t (*scratch_bytes)(const Shape&);
   size_t (*sums_bytes)(const Shape&, int32_t keys);
+  void (*clear_sums)(const Shape&, int32_t keys, void* sums);
   void (*run)(const BackwardProblem&, const BackwardTask&, void* scratch);
   /// Once all the tasks that add to them have run.
   void (*write_sums)(const BackwardProblem&, const BackwardTask&);

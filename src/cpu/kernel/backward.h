@@ -25,6 +25,16 @@ class KeySums {
     return sizeof(Floats) * ceil_div(keys, kTileTokens) * bands_ * kBandStride;
   }
 
+  /// Of the last tile only what a loop adds to, since a short sequence fills little of it.
+  void clear(int32_t keys) const {
+    const int32_t whole = keys / kTileTokens;
+    const int rest = round_up(keys % kTileTokens, 2 * kPanelUnroll);
+    std::memset(first_, 0, bytes(whole * kTileTokens));
+    for (int band = 0; band < bands_ && rest > 0; ++band) {
+      std::memset(d_k(whole) + band * kBandStride, 0, 2 * rest * sizeof(Floats));
+    }
+  }
+
   Floats* d_k(int64_t tile) const { return first_ + tile * bands_ * kBandStride; }
   Floats* d_v(int64_t tile) const { return d_k(tile) + k_bands_ * kBandStride; }
 

@@ -25,6 +25,8 @@ size_t scratch_bytes(const Shape& shape) {
 
 size_t sums_bytes(const Shape& shape, int32_t keys) { return KeySums(shape, nullptr).bytes(keys); }
 
+void clear_sums(const Shape& shape, int32_t keys, void* sums) { KeySums(shape, sums).clear(keys); }
+
 void run(const BackwardProblem& problem, const BackwardTask& task, void* memory) {
   with_math(problem.shape, [&]<class Math>(Math) {
     Scratch scratch(memory);
@@ -68,7 +70,7 @@ void sum_sinks(const BackwardProblem& problem, const RowTerms* terms) {
 
 }  // namespace
 
-extern const BackwardKernels kBackwardKernels{scratch_bytes, sums_bytes, run, write_sums,
-                                              sum_sinks};
+extern const BackwardKernels kBackwardKernels{scratch_bytes, sums_bytes, clear_sums,
+                                              run,           write_sums, sum_sinks};
 
 }  // namespace trunkline::cpu::TL_ISA
