@@ -624,6 +624,8 @@ def test_gpu_contestants_are_right(bench, cuda):
 
 
 def test_the_fallback_is_timed_and_checked(bench):
-    status, _, record = bench([shape("tree", FORESTS["tree"])], "--fallback", "--no-peers")
+    shapes = [shape("tree", FORESTS["tree"]), shape("prefill", PREFILL, prefill=True)]
+    status, _, record = bench(shapes, "--fallback", "--no-peers")
     assert status == 0
+    assert list(record["skipped"]) == ["prefill"]
     assert record["results"][0]["timings"]["trunkline"]["kernel"] == "torch"

@@ -88,6 +88,8 @@ class Device(ABC):
 class BenchDevice(Device):
     """A device on which the whole method can be followed."""
 
+    times_prefill = True
+
     @abstractmethod
     def try_limits(self, dtype: str) -> Limits:
         """One trial. Noise only slows a trial down, so the best of several is the limit."""

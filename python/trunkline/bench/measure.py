@@ -123,6 +123,8 @@ def measure(workload: Workload, device: BenchDevice, method: Method) -> Result:
 
 
 def _measure_prefill(workload: Workload, device: BenchDevice, method: Method) -> Result:
+    if not device.times_prefill:
+        raise CannotRun("only decode is timed on this device")
     kind = Training if workload.features.backward else Prefill
     case = kind(workload, method.dtype, device.arrays)
     _require_memory(PREFILL_COPIES * case.least_bytes, device)
