@@ -49,6 +49,8 @@ class NarrowLoop {
     scout.advance(lesser(kLeadBytes / tile_bytes, kMaxLeadTiles));
 
     for (Tile tile(job, item, item + 1); tile.exists(); tile.advance()) {
+      // A short tile stops early, unless its steps are needed to fetch a longer one.
+      tokens_ = greater(tile.tokens.size(), scout.exists() ? scout.tokens.size() : 0);
       score(tile, fetching(scout, Phase::scores));
       const int32_t position = tile.tokens.begin;
       if (!problem_.scoring.is_plain) apply_scoring(position);
@@ -57,8 +59,9 @@ class NarrowLoop {
       if (TL_SELDOM(problem_.scoring.dropper.is_on)) drop(position);
       scout.advance();
       const Prefetcher keys = fetching(scout, Phase::values);
+      const bool is_short = short_sweeps || tokens_ <= kShortSweep;
       // NOLINTNEXTLINE(bugprone-branch-clone): alike only where a short sweep is a whole tile
-      short_sweeps ? accumulate<kShortSweep>(tile, keys) : accumulate<kNarrowTokens>(tile, keys);
+      is_short ? accumulate<kShortSweep>(tile, keys) : accumulate<kNarrowTokens>(tile, keys);
     }
     finish(rows, item->tokens);
   }
@@ -108,7 +111,7 @@ class NarrowLoop {
         }
       }
     }
-    for (int unit = 0; unit < heads_ * blocks_; ++unit) units_[unit].softmax = {};
+    for (int unit = 0; unit < heads_ * blocks_; ++unit) units_[unit] = Unit{};
     std::memset(o_, 0, heads_ * blocks_ * value_bands_ * kOutputBand * sizeof(Floats));
   }
 
@@ -128,7 +131,8 @@ class NarrowLoop {
                  is_scores ? problem_.shape.v_dim : problem_.shape.qk_dim);
     }
     const int bands = is_scores ? key_bands_ : value_bands_;
-    return ahead_.spread_over(heads_ * blocks_ * kNarrowTokens * bands * kBandBytes / kCacheLine);
+    return ahead_.spread_over(
+        ceil_div(heads_ * blocks_ * tokens_ * bands * kBandBytes, kCacheLine));
   }
 
   /// Fetches a line for each line that is read, where each step of a loop reads kBands bands.
@@ -146,7 +150,7 @@ class NarrowLoop {
     Prefetcher prefetcher = ahead;
     // A block at a time, so that its q stays in the L1 however many rows and dims there are.
     for (int block = 0; block < blocks_; ++block) {
-      for (int first = 0; first < kScoreVectors; first += kVectors) {
+      for (int first = 0; first * kTokens < tokens_; first += kVectors) {
         for (int head = 0, unit = block; head < heads_; ++head, unit += blocks_) {
           Floats* scores = units_[unit].scores + first;
           const Floats* q = q_ + unit * key_bands_ * kQueryBand;
@@ -270,7 +274,7 @@ class NarrowLoop {
   template <int kSweep>
   TL_NOINLINE void accumulate(const Tile& tile, const Prefetcher& ahead) {
     Prefetcher prefetcher = ahead;
-    for (int first = 0; first < kNarrowTokens; first += kSweep) {
+    for (int first = 0; first < tokens_; first += kSweep) {
       Floats* o = o_;
       Unit* unit = units_;
       for (int head = 0; head < heads_; ++head) {
@@ -329,6 +333,7 @@ class NarrowLoop {
   int value_bands_;
   int heads_ = 0;
   int blocks_ = 0;
+  int tokens_ = 0;         // of the tile, that are multiplied. The mask hides the scores past them.
   Unit* units_;            // [head][block]
   LaneScoring* scorings_;  // [unit]
   Floats* q_;              // [unit][band][row]
