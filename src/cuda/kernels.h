@@ -21,12 +21,15 @@ struct AttendKernel {
 };
 
 namespace sm80 {
+/// What the smallest of these GPUs give a block.
+constexpr int kSharedBytes = 99 * 1024;
 extern const AttendKernel kKernel;
-}
+}  // namespace sm80
 
 namespace sm90 {
+constexpr int kSharedBytes = 227 * 1024;
 extern const AttendKernel kKernel;
-}
+}  // namespace sm90
 
 /// Once per device, before `launch_planner`.
 void prepare_planner(const Hardware& hardware);

@@ -7,9 +7,6 @@
 namespace trunkline::cuda::sm80 {
 namespace {
 
-/// What the smallest of these GPUs give a block.
-constexpr int kLeastSharedBytes = 99 * 1024;
-
 struct Params : BlockParams {
   int stages;
 };
@@ -69,7 +66,7 @@ auto* kernel_for(const Shape& shape) {
 
 template <class Config>
 int stages_for(const Hardware& hardware) {
-  static_assert(Shared<Config>::bytes(2) <= kLeastSharedBytes);
+  static_assert(Shared<Config>::bytes(2) <= kSharedBytes);
   for (const int stages : {6, 4, 3}) {
     if (Shared<Config>::bytes(stages) <= hardware.shared_bytes) return stages;
   }

@@ -1,6 +1,7 @@
 // The backward pass for Ampere and later, with cp.async for its loads and mma.sync for its
 // products.
 #include "cuda/backward/launch.cuh"
+#include "cuda/kernels.h"
 #include "cuda/pipeline/mma_products.cuh"
 
 namespace trunkline::cuda::sm80 {
@@ -37,6 +38,7 @@ class WarpProducts {
   TL_DEVICE static void finish(uint32_t /*steps*/) {}
 
  private:
+  static_assert(sizeof(typename Config::Memory) <= kSharedBytes);
   using Mma = MmaProducts<T, Config::kPassingRows>;
 
   TL_DEVICE void find_dots(float (&dots)[Config::kPassingRows / 2], int stage, int operand) const {

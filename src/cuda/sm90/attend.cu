@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
 
 template <class Config>
 auto* kernel_for(const Shape& shape) {
-  static_assert(sizeof(Shared<Config>) <= 227 * 1024);
+  static_assert(sizeof(Shared<Config>) <= kSharedBytes);
   if constexpr (!Config::kMultipliesFp8) {
     if (shape.out_dtype() == DType::float16) return attend_kernel<Fp16, Config>;
   }

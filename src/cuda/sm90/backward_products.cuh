@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/backward/pass.cuh"
+#include "cuda/kernels.h"
 #include "cuda/sm90/operand.cuh"
 
 namespace trunkline::cuda::sm90 {
@@ -58,6 +59,8 @@ class GroupProducts {
   int warp_;
 
  private:
+  static_assert(sizeof(typename Config::Memory) <= kSharedBytes);
+
   TL_DEVICE void start_dots(float (&dots)[Config::kPassingRows / 2], int stage, int operand) const {
     start_scores<T>(dots, Operand(shared_.own[operand][Config::own_tile(group())]),
                     Operand(shared_.passing[stage][operand]));
