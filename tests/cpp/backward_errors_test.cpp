@@ -148,7 +148,7 @@ TEST_P(BackwardErrors, ABadArgumentIsNamedAndNothingIsWritten) {
   for (const BadArgument& bad : kBadTypes) {
     EXPECT_THROW(spoilt(bad)(), TypeError) << bad.argument << ": " << bad.what;
   }
-  EXPECT_TRUE(matches_reference(training, training.run(device())));
+  EXPECT_TRUE(matches_reference(training, training.run(device()), device()));
 }
 
 TEST_P(BackwardErrors, GradientsNeedTheSequencesOfTheirInputs) {
@@ -190,7 +190,7 @@ TEST_P(BackwardErrors, ABadEntryOnAGpuMakesEveryGradientNan) {
     EXPECT_TRUE(call.training.spared_gaps(call.derived));
   }
   const Training training(with_every_array());
-  EXPECT_TRUE(matches_reference(training, training.run(device())));
+  EXPECT_TRUE(matches_reference(training, training.run(device()), device()));
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // The gradients of every case on every back end, against the reference.
 #include <cmath>
+#include <map>
 #include <numeric>
 #include <utility>
 
@@ -38,8 +39,10 @@ TEST_P(Backward, MatchesReference) {
     if (able.empty()) continue;
 
     const Training training(spec, (turn / 6 + i) % 3 == 0 ? Loss::output : Loss::both);
-    const GradientReference reference(training);
+    std::map<Device::Kind, GradientReference> references;
     for (const Backend& backend : able) {
+      const GradientReference& reference =
+          references.try_emplace(backend.device.kind, training, backend.device).first->second;
       SCOPED_TRACE(backend.name + ", " + precisions[i].name);
       backend.select();
       EXPECT_EQ(reference.first_fault(training.run(backend.device)), "");
@@ -109,7 +112,7 @@ TEST_P(Gradient, FollowsTheLibrarysOwnForwardPassThroughEitherOutput) {
     spec.run.softcap = softcap;
     const Scenario scenario(spec);
     const Training training(scenario, scenario.run(device()), loss);
-    EXPECT_TRUE(matches_reference(training, training.run(device())));
+    EXPECT_TRUE(matches_reference(training, training.run(device()), device()));
   }
 }
 
@@ -148,7 +151,7 @@ TEST_P(Gradient, OfTheOutputsMayHaveAnyStrides) {
     d_lse.set({row / 4, row % 4}, d_lse.get({}));
   }
   EXPECT_TRUE(expanded.same_bits(run(unchanged)));
-  EXPECT_TRUE(matches_reference(training, expanded));
+  EXPECT_TRUE(matches_reference(training, expanded, device()));
 }
 
 TEST_P(Gradient, OfTheSinkLogitsNeedNotBeAskedFor) {
@@ -162,6 +165,18 @@ TEST_P(Gradient, OfTheSinkLogitsNeedNotBeAskedFor) {
   EXPECT_TRUE(call.derived.fetch().same_bits(all));
 }
 
+TEST(LoneKeys, GiveExactZerosOnTheCpu) {
+  const Training training({.requests = with_queries({9}, copies(2, 9)),
+                           .plan = {.window = {0, 0}},
+                           .run = {.dropout = {0.3}},
+                           .keys = Keys::packed},
+                          Loss::output);
+  const Derived derived = training.run(Device::cpu());
+  for (const Variable of : {kOfQ, kOfK}) {
+    for (const float value : derived.arrays[of].values()) ASSERT_EQ(value, 0);
+  }
+}
+
 TEST_P(Gradient, OfOneSequenceIsSafeFromNanInAnother) {
   const Training training({.requests = with_queries({20}, copies(3, 20)),
                            .heads = {2, 1},
@@ -169,7 +184,7 @@ TEST_P(Gradient, OfOneSequenceIsSafeFromNanInAnother) {
                            .keys = Keys::packed,
                            .without_lengths = true});
   const Derived clean = training.run(device(), {.deterministic = true});
-  const GradientReference reference(training);
+  const GradientReference reference(training, device());
   const Scenario& scenario = training.scenario;
   for (const Array& array : {scenario.q, training.forward.out, training.d_forward.out}) {
     array.slice(0, 20, 20).poison();
@@ -228,7 +243,7 @@ TEST_P(Gradient, OneGraphServesChangingBatches) {
     call.derived.on(device());
     replay();
     queue->wait();
-    EXPECT_TRUE(matches_reference(step, call.derived.fetch()));
+    EXPECT_TRUE(matches_reference(step, call.derived.fetch(), device()));
   }
 }
 
@@ -253,7 +268,7 @@ TEST_P(Gradient, KeepsToItsStreamAndWaitsForNothing) {
       if (tables_on_host) call.training.scenario.cu_seqlens_k.poison();
     }));
     queue->wait();
-    EXPECT_TRUE(matches_reference(call.training, call.derived.fetch()));
+    EXPECT_TRUE(matches_reference(call.training, call.derived.fetch(), device()));
   }
 }
 

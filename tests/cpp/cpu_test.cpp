@@ -84,7 +84,7 @@ TEST_F(Cpu, GradientsHaveTheSameBitsOnAnyNumberOfThreads) {
     const Training training(spec);
     set_num_threads(1);
     const Derived serial = training.run(Device::cpu());
-    EXPECT_TRUE(matches_reference(training, serial));
+    EXPECT_TRUE(matches_reference(training, serial, Device::cpu()));
     for (const int threads : {2, 3, 16}) {
       set_num_threads(threads);
       EXPECT_TRUE(training.run(Device::cpu()).same_bits(serial)) << threads << " threads";

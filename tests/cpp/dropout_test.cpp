@@ -107,7 +107,7 @@ TEST_P(Dropping, AGraphReadsItsKeyAtEachReplay) {
     training.scenario.spec.run.dropout.key =
         Dropout::Key{static_cast<std::uint64_t>(seed), static_cast<std::uint64_t>(offset)};
     EXPECT_TRUE(matches_reference(training.scenario, result));
-    EXPECT_TRUE(matches_reference(training, backward.derived.fetch()));
+    EXPECT_TRUE(matches_reference(training, backward.derived.fetch(), device()));
   }
   EXPECT_TRUE(masks[1] != masks[0]);
   EXPECT_TRUE(masks[2] == masks[0]);

@@ -28,8 +28,9 @@ testing::AssertionResult matches_reference(const Scenario& scenario, const Resul
   return testing::AssertionResult(fault.empty()) << fault;
 }
 
-testing::AssertionResult matches_reference(const Training& training, const Derived& derived) {
-  const std::string fault = GradientReference(training).first_fault(derived);
+testing::AssertionResult matches_reference(const Training& training, const Derived& derived,
+                                           Device device) {
+  const std::string fault = GradientReference(training, device).first_fault(derived);
   return testing::AssertionResult(fault.empty()) << fault;
 }
 

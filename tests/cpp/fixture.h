@@ -50,7 +50,8 @@ void PrintTo(const Case& spec, std::ostream* out);
 testing::AssertionResult matches_reference(const Scenario& scenario, const Result& result,
                                            std::string_view kernel = "");
 
-testing::AssertionResult matches_reference(const Training& training, const Derived& derived);
+testing::AssertionResult matches_reference(const Training& training, const Derived& derived,
+                                           Device device);
 
 /// The plans that a thread keeps end with it, so none outlives the modelled GPU that it is for.
 void in_new_thread(const Calls& calls);

@@ -180,7 +180,7 @@ TEST_F(Gpu, DeterministicGradientsHaveTheSameBitsWhateverTheTiming) {
       return training.run(kGpu, {.deterministic = true});
     };
     const Derived first = run(Order::earliest);
-    EXPECT_TRUE(matches_reference(training, first));
+    EXPECT_TRUE(matches_reference(training, first, kGpu));
     EXPECT_TRUE(run(Order::latest).same_bits(first));
     EXPECT_TRUE(run(Order::random).same_bits(first));
   }
@@ -192,7 +192,7 @@ TEST_F(Gpu, EveryOneFromAmpereOnFitsTheGradientsOfTheLargestDim) {
   const Training training(spec);
   for (const auto [major, minor] : {std::array{8, 0}, {8, 6}, {9, 0}, {10, 0}, {12, 0}}) {
     const ScopedMachine machine({.major = major, .minor = minor});
-    EXPECT_TRUE(matches_reference(training, training.run(kGpu))) << major << "." << minor;
+    EXPECT_TRUE(matches_reference(training, training.run(kGpu), kGpu)) << major << "." << minor;
   }
   const ScopedMachine machine({.major = 7, .minor = 5});
   EXPECT_TRUE(rejects("Ampere", [&] { training.run(kGpu); }));

@@ -140,7 +140,7 @@ TEST_P(GradientOffsets, RowsFarApartBehaveLikeAdjacentOnes) {
   copy_rows(adjacent.d_q, d_q);
   copy_rows(adjacent.d_k, d_k);
   copy_rows(adjacent.d_v, d_v);
-  EXPECT_TRUE(matches_reference(training, call.derived.fetch()));
+  EXPECT_TRUE(matches_reference(training, call.derived.fetch(), device()));
 }
 
 }  // namespace

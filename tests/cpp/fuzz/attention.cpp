@@ -89,14 +89,11 @@ bool try_attention(Dice& dice) {
 
 bool try_backward(Dice& dice) {
   set_num_threads(dice.among({1, 1, 3}));
-  Case spec = small_training(dice);
-  // The reference trusts the rounded output. For a lone key the CPU does without it, and so is
-  // nearer to the truth by more than the rule allows once dropout has scaled that output.
-  if (spec.run.dropout.probability > 0) spec.precision = kFp32;
+  const Case spec = small_training(dice);
   BackwardCall valid(Training{spec}, kCpu);
   const Scenario& scenario = valid.training.scenario;
   valid();
-  expect_no(GradientReference(valid.training).first_fault(valid.derived), scenario);
+  expect_no(GradientReference(valid.training, kCpu).first_fault(valid.derived), scenario);
 
   std::vector<Array> arrays(valid.derived.arrays.begin(), valid.derived.arrays.end());
   for (const Array& array : arrays) array.poison();

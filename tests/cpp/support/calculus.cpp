@@ -214,6 +214,17 @@ Outcome attend(const Scenario& scenario, const Variables& at) {
   return {out.all, lse};
 }
 
+void unround_lone_rows(const Scenario& scenario, Numbers& out) {
+  if (scenario.sink_logits.exists()) return;
+  const Attention<double> in(scenario, variables_of(scenario), std::nullopt);
+  in.for_each_row([&](const Row<double>& row) {
+    if (row.keys.size() != 1) return;
+    const auto& key = row.keys[0];
+    for (int i = 0; i < in.v.dim; ++i)
+      out[row.index * in.v.dim + i] = key.gain * in.v[key.index][i];
+  });
+}
+
 Derivative differentiate(const Scenario& scenario, const Numbers& out, const Outcome& upstream,
                          bool is_plain) {
   return is_plain ? chain_rule<float>(scenario, out, upstream, scenario.q.dtype())

@@ -34,6 +34,9 @@ Variables variables_of(const Scenario& scenario);
 /// In fp64. The scenario gives the batch and the options.
 Outcome attend(const Scenario& scenario, const Variables& at);
 
+/// Replaces the output of each row that has one key and no sink by the exact one.
+void unround_lone_rows(const Scenario& scenario, Numbers& out);
+
 /// Of a loss whose gradient in the outcome is `upstream`. As the library does, it trusts the `out`
 /// that it is given. It is in fp64; or, if `is_plain`, it sums in fp32 and rounds to the scenario's
 /// dtype wherever PyTorch would store a tensor.

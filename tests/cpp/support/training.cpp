@@ -121,8 +121,12 @@ bool Training::spared_gaps(const Derived& derived) const {
   return gaps.same_bits(blank());
 }
 
-GradientReference::GradientReference(const Training& training) : training_(training) {
-  const Numbers out = numbers_of(training.forward.out);
+GradientReference::GradientReference(const Training& training, Device device)
+    : training_(training) {
+  Numbers out = numbers_of(training.forward.out);
+  // Without dropout, such an output is a row of V, and was not rounded.
+  if (device.is_cpu() && training.scenario.spec.run.dropout.probability > 0)
+    unround_lone_rows(training.scenario, out);
   const Outcome upstream{numbers_of(training.d_forward.out), numbers_of(training.d_forward.lse)};
   const Derivative exact = differentiate(training.scenario, out, upstream);
   const Variables plain = differentiate(training.scenario, out, upstream, true).gradients;

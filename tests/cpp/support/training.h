@@ -75,7 +75,8 @@ struct BackwardCall {
 /// dS and one for the result, and the noise of fp32. A token that takes no part must get zeros.
 class GradientReference {
  public:
-  explicit GradientReference(const Training& training);
+  /// The CPU does without the given output where a query has a lone key.
+  GradientReference(const Training& training, Device device);
 
   /// The first way in which `derived` breaks the rule; empty if there is none.
   std::string first_fault(const Derived& derived) const;
