@@ -18,7 +18,7 @@ struct Moves {
 };
 
 /// One block for each move and layer.
-__global__ void __launch_bounds__(kThreads) move_pages(const __grid_constant__ Moves job) {
+__global__ void __launch_bounds__(kThreads, 4) move_pages(const __grid_constant__ Moves job) {
   using Bytes = Packet<uint32_t, 4>;
   const int64_t layer = ptx::block_index() % job.to.layers;
   const PageMove move = job.moves[ptx::block_index() / job.to.layers];
