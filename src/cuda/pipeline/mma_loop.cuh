@@ -31,8 +31,10 @@ class MmaLoop {
       state_.apply_dropout(s, tile.position, params.job);
       round_weights<T>(s, p);
       state_.rescale();
+      // Held from tile to tile, V's addresses would take the last registers of an sm80 block.
+      const uint32_t lane = static_cast<uint32_t>(fresh_thread_index()) % kWarpSize;
       Products::add_values(state_.o, p, feed_.wait_for_v(tile),
-                           Products::rows_place(first_kv_row(), lane_));
+                           Products::rows_place(first_kv_row(), lane));
       Config::finish_reading();
       feed_.release_v(tile);
     } while (feed_.has_tile());
