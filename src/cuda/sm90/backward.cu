@@ -64,11 +64,12 @@ bool sums_d_q(const BackwardProblem& problem) {
 bool describe_side(MappedParams& params, Side side) {
   const BackwardProblem& problem = params.job.problem;
   const bool is_keys = side == Side::keys;
-  const auto [count, in_a_row] = is_keys ? problem.k_tokens : problem.q_tokens;
-  if (count == 0 || in_a_row < kWarpRows) return false;
+  const BackwardProblem::Tokens tokens = is_keys ? problem.k_tokens : problem.q_tokens;
+  const int32_t in_a_row = tokens.in_a_row;
+  if (tokens.count == 0 || in_a_row < kWarpRows) return false;
   params.in_a_row[static_cast<int>(side)] = Divisor(in_a_row);
   const Shape sizes{.kv_heads = is_keys ? problem.shape.kv_heads : problem.shape.q_heads,
-                    .pages = count / in_a_row,
+                    .pages = tokens.count / in_a_row,
                     .page_size = in_a_row};
   const auto describe = [&](int operand, const TokenArray& array, int dim) {
     const PagedArray rows{array.data, array.sequence_gap + in_a_row * array.token_stride,
