@@ -135,6 +135,13 @@ endif()
 
 find_program(QEMU_X86_64 qemu-x86_64)
 if(QEMU_X86_64 AND TARGET trunkline_cpu_avx2)
-  add_emulated_test(without_avx512 avx2 ${QEMU_X86_64} -cpu Haswell,check=off)
+  if(DEFINED runs_avx512 AND NOT runs_avx512)
+    # This CPU has none itself, so the native tests have shown that no kernel needs it.
+    add_sharded_test(without_avx512 SHARDS 1 LABEL emulated ENVIRONMENT TRUNKLINE_TEST_BEST_ISA=avx2
+                     COMMAND ${QEMU_X86_64} -cpu Haswell,check=off $<TARGET_FILE:native_tests>
+                             --gtest_filter=Cpu.Forcing*:Cpu.Finds*)
+  else()
+    add_emulated_test(without_avx512 avx2 ${QEMU_X86_64} -cpu Haswell,check=off)
+  endif()
   add_emulated_test(without_avx baseline ${QEMU_X86_64} -cpu Nehalem)
 endif()
