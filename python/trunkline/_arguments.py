@@ -13,7 +13,6 @@ The public calls gather their arguments in plain tuples, which cost least:
     upstream  out, lse, d_out, d_lse
 """
 
-import sys
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -24,7 +23,7 @@ from trunkline._arrays import (
     export,
     export_indices,
     export_optional,
-    refuse_gradient,
+    refuse_gradients,
     shape_of,
 )
 
@@ -106,7 +105,8 @@ def plan_options(choices: Group, capacity: object, workspace: Array | None) -> G
 def run_options(scoring: Group) -> Group:
     scale, softcap, alibi_slopes, sink_logits, tree_mask, q_scale, k_scale, v_scale = scoring
     if not (type(scale) in _PLAIN and type(softcap) in _PLAIN):
-        _refuse_gradients(scale=scale, softcap=softcap)
+        # The extension would take a tensor for its value.
+        refuse_gradients(("scale", "softcap"), scoring)
     if alibi_slopes is sink_logits is tree_mask is q_scale is k_scale is v_scale is None:
         return scoring
     return (
@@ -121,11 +121,9 @@ def run_options(scoring: Group) -> Group:
     )
 
 
-def _refuse_gradients(**numbers: object) -> None:
-    """The extension would take a tensor for its value."""
-    for name, number in numbers.items():
-        if getattr(number, "requires_grad", False):
-            refuse_gradient(sys.modules["torch"], name)
+def append_options(scales: Group, turning: Group) -> Group:
+    """The two arguments that stand for them."""
+    return tuple(map(export_scale, ("k_scale", "v_scale"), scales)), rotary(*turning)
 
 
 def dropout(probability: float, key: Array) -> Group:

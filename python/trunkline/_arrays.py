@@ -4,7 +4,7 @@ PyTorch is never imported here. If a caller has a tensor, it is in `sys.modules`
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -138,6 +138,15 @@ def refuse_gradient(torch: Any, name: str) -> None:
             f"{name} requires grad, but this call has no backward pass for it. "
             f"Use torch.no_grad() or torch.inference_mode(), or pass {name}.detach()."
         )
+
+
+def refuse_gradients(names: Sequence[str], values: Sequence[object]) -> None:
+    """For numbers, and for an operator, whose kernel runs with grad mode off and so cannot tell."""
+    torch = sys.modules.get("torch")
+    for index, name in enumerate(names):
+        value = values[index]
+        if torch is not None and isinstance(value, torch.Tensor) and value.requires_grad:
+            refuse_gradient(torch, name)
 
 
 def refuse_tangent(torch: Any, name: str, tensor: Array) -> None:

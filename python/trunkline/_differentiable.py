@@ -14,7 +14,7 @@ from torch import Tensor
 
 from trunkline import _gradient_operators, _operands
 from trunkline._arguments import Group
-from trunkline._arrays import refuse_tangent
+from trunkline._arrays import refuse_gradients, refuse_tangent
 from trunkline._devices import needs_fallback
 from trunkline._training import MAX_HEAD_DIM
 
@@ -40,7 +40,7 @@ def attention(
     for name, scale in (("q_scale", q_scale), ("k_scale", k_scale), ("v_scale", v_scale)):
         if not (isinstance(scale, (int, float)) and scale == 1):
             _refuse_given("Multiply the tensor itself.", **{name: scale})
-    _operands.refuse_gradients(("scale", "softcap", "alibi_slopes"), scoring)
+    refuse_gradients(("scale", "softcap", "alibi_slopes"), scoring)
     if choices[0] is None:  # which the dispatcher would take for False
         raise TypeError("causal is None. Give True or False.")
     _refuse_tangents({"alibi_slopes": alibi_slopes, "sink_logits": sink_logits})

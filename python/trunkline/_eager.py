@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 
 from trunkline import _arguments, _core
-from trunkline._arguments import Group, export_scale
+from trunkline._arguments import Group
 from trunkline._arrays import (
     FLOAT8,
     KINDS,
@@ -179,12 +179,9 @@ def merge(outs: Array, lses: Array, results: Group) -> Array:
 
 def append(new: Group, caches: Group, slots: Array, scales: Group, rotary: Group) -> None:
     arrays = map(export, ("k", "v", "k_cache", "v_cache"), (*new, *caches))
-    _core.append(
-        (*arrays, export_indices("slots", slots)),
-        (export_scale("k_scale", scales[0]), export_scale("v_scale", scales[1])),
-        _arguments.rotary(*rotary),
-        _arguments.stream(caches[0]),
-    )
+    exported = *arrays, export_indices("slots", slots)
+    scales, rotary = _arguments.append_options(scales, rotary)
+    _core.append(exported, scales, rotary, _arguments.stream(caches[0]))
     for cache in caches:
         mark_written(cache)
 

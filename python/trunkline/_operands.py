@@ -2,22 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from trunkline._arguments import Group
-from trunkline._arrays import Array, refuse_gradient
-
-
-def refuse_gradients(names: Sequence[str], values: Sequence[object]) -> None:
-    """An operator's kernel runs with grad mode off, where its own check would pass."""
-    for index, name in enumerate(names):
-        value = values[index]
-        if isinstance(value, Tensor) and value.requires_grad:
-            refuse_gradient(torch, name)
+from trunkline._arrays import Array
 
 
 def indices(array: Array | None) -> Tensor | None:

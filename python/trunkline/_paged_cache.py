@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trunkline import _arguments, _core
-from trunkline._arguments import Group, Scale, export_scale
+from trunkline._arguments import Group, Scale
 from trunkline._arrays import Array, export
 from trunkline._cache_format import device_name, names_torch, read_dtype, read_gpu, view_bits
 from trunkline._tracing import is_tensor, untraced
@@ -237,10 +237,6 @@ class PagedCache:
             if self._latent_v_dim is None:
                 raise TypeError("v is None, but the cache is not latent. Pass both k and v.")
             v = k[..., : self._latent_v_dim]
-        self._cache.append(
-            sequence,
-            (export("k", k), export("v", v)),
-            (export_scale("k_scale", scales[0]), export_scale("v_scale", scales[1])),
-            _arguments.rotary(*rotary),
-            _arguments.stream(k),
-        )
+        arrays = export("k", k), export("v", v)
+        scales, rotary = _arguments.append_options(scales, rotary)
+        self._cache.append(sequence, arrays, scales, rotary, _arguments.stream(k))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from trunkline import _arguments, _core, _eager
-from trunkline._arguments import Group, Scale, export_scale, gather_new
+from trunkline._arguments import Group, Scale, gather_new
 from trunkline._arrays import KINDS, Array, export
 from trunkline._cache_format import device_name, names_torch, read_dtype, read_gpu, view_bits
 from trunkline._tracing import is_tensor, untraced
@@ -160,9 +160,9 @@ class SequenceCache:
 
     def _append(self, k: Array, v: Array, k_scale: Scale, v_scale: Scale, rotary: Group) -> None:
         arrays = export("k", k), export("v", v)
-        scales = export_scale("k_scale", k_scale), export_scale("v_scale", v_scale)
+        scales, rotary = _arguments.append_options((k_scale, v_scale), rotary)
         with SEQUENCE_NAMES:
-            self._cache.append(arrays, scales, _arguments.rotary(*rotary), _arguments.stream(k))
+            self._cache.append(arrays, scales, rotary, _arguments.stream(k))
         self._follow(k)
 
     def _attend(

@@ -15,8 +15,7 @@ from torch import Tensor
 
 from trunkline import _differentiable, _gradient_operators, _operands, _operators
 from trunkline._arguments import Group
-from trunkline._arrays import Array
-from trunkline._operands import refuse_gradients
+from trunkline._arrays import Array, refuse_gradients
 from trunkline._pooled_inputs import pin_offsets
 
 __all__: list[str] = []
