@@ -12,10 +12,10 @@ from trunkline._core import (
     set_isa,
     set_num_threads,
 )
-from trunkline._devices import force_fallback
 from trunkline._operations import append, merge, rotate
 from trunkline._paged_cache import PagedCache
 from trunkline._plan import Plan, plan, workspace_bytes
+from trunkline._routing import force_fallback
 from trunkline._sequence_cache import SequenceCache
 
 __all__ = [

@@ -2,7 +2,7 @@
 
 from trunkline._arguments import Scale, gather_new
 from trunkline._arrays import Array
-from trunkline._tracing import calls_for
+from trunkline._routing import calls_for
 from trunkline._training import autocast, draw_key
 
 

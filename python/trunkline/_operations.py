@@ -6,7 +6,7 @@ import numpy as np
 
 from trunkline._arguments import Scale
 from trunkline._arrays import Array
-from trunkline._tracing import calls_for, is_tensor
+from trunkline._routing import calls_for, is_tensor
 
 _LISTS = list, tuple
 

@@ -12,7 +12,7 @@ from trunkline import _arguments, _core
 from trunkline._arguments import Group, Scale
 from trunkline._arrays import Array, export
 from trunkline._cache_format import device_name, names_torch, read_dtype, read_gpu, view_bits
-from trunkline._tracing import is_tensor, untraced
+from trunkline._routing import is_tensor, untraced
 
 Integers: TypeAlias = "Sequence[int] | Array"
 

@@ -1,15 +1,12 @@
 """Plans: made once for a step, and run for each layer."""
 
-import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias, cast
 
 from trunkline import _arguments, _core, _eager
 from trunkline._arguments import Group, Scale, gather_new
 from trunkline._arrays import KINDS, Array, mark_written
-from trunkline._devices import needs_fallback
-from trunkline._handles import make_handle
-from trunkline._tracing import fallback, is_tensor, is_traced, traced, untraced
+from trunkline._routing import fallback, is_tensor, is_traced, needs_fallback, traced, untraced
 
 _Capacity: TypeAlias = tuple[int, int] | tuple[int, int, int]
 
@@ -182,9 +179,12 @@ def _make_plan(layer: Group, tables: Group, options: Group) -> Plan:
     stream = KINDS[type(q)].stream_getter(q)
     inputs, batch = _arguments.inputs(layer), _arguments.batch(tables)
     core = _core.Plan(inputs, batch, _arguments.plan_options(*options), stream())
+    if not is_tensor(q):
+        return Plan(core, stream, None)
+    from trunkline._torch.handles import make_handle
+
     # Traced code cannot make a handle, so any plan that it may meet gets one now.
-    handle = make_handle(sys.modules["torch"], core, stream) if is_tensor(q) else None
-    return Plan(core, stream, handle)
+    return Plan(core, stream, make_handle(core, stream))
 
 
 def workspace_bytes(

@@ -8,7 +8,7 @@ from trunkline import _arguments, _core, _eager
 from trunkline._arguments import Group, Scale, gather_new
 from trunkline._arrays import KINDS, Array, export
 from trunkline._cache_format import device_name, names_torch, read_dtype, read_gpu, view_bits
-from trunkline._tracing import is_tensor, untraced
+from trunkline._routing import is_tensor, untraced
 from trunkline._wording import SEQUENCE_NAMES
 
 

@@ -4,7 +4,7 @@ import sys
 
 from trunkline._arguments import Group
 from trunkline._arrays import Array
-from trunkline._tracing import is_tensor
+from trunkline._routing import is_tensor
 
 MAX_HEAD_DIM = 256  # of the backward pass, and on a GPU of all but a latent
 

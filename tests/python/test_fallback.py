@@ -12,8 +12,8 @@ import trunkline as tl
 from batches import assert_near_reference, make_batch, make_latent_batch, to_csr
 from formula import draw
 from tensors import to_numpy, to_torch
-from trunkline._devices import needs_fallback
 from trunkline._fallback import batches
+from trunkline._routing import needs_fallback
 
 BATCH = make_batch(dtype=np.float32)
 SINKS = torch.tensor([-torch.inf, 0, 1, 2, 3, 4, 50, -50])

@@ -83,7 +83,7 @@ def compile_before_any_eager_call():
     attend = torch.compile(
         lambda *batch: tl.paged_attention(*batch), backend="eager", fullgraph=True
     )
-    assert "trunkline.torch_ops" not in sys.modules
+    assert "trunkline._torch.operators" not in sys.modules
     assert_near_reference(to_numpy(attend(*to_torch(batch))), batch)
 
 

@@ -5,7 +5,7 @@ from trunkline._arrays import Array
 from trunkline._fallback import operations
 from trunkline._fallback.checks import refusal
 from trunkline._fallback.plan import FallbackPlan
-from trunkline._tracing import untraced
+from trunkline._routing import untraced
 from trunkline._wording import DENSE_NAMES
 
 __all__ = [

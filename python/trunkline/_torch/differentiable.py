@@ -1,4 +1,4 @@
-"""The functions of `_eager` that have gradients, for calls that need them. This imports PyTorch.
+"""The functions of `_eager` that have gradients, for calls that need them.
 
 Eager calls go through the operators too, so that selective checkpointing can keep their results.
 What the backward pass would turn down is refused here, where the caller can tell why.
@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trunkline import _gradient_operators, _operands
 from trunkline._arguments import Group
 from trunkline._arrays import refuse_gradients, refuse_tangent
-from trunkline._devices import needs_fallback
+from trunkline._routing import needs_fallback
+from trunkline._torch import gradient_operators, operands
 from trunkline._training import MAX_HEAD_DIM
 
 _DTYPES = torch.float32, torch.float16, torch.bfloat16
@@ -44,27 +44,27 @@ def attention(
     if choices[0] is None:  # which the dispatcher would take for False
         raise TypeError("causal is None. Give True or False.")
     _refuse_tangents({"alibi_slopes": alibi_slopes, "sink_logits": sink_logits})
-    groups = operands(layer, tables, choices, scoring, dropout)
-    out, lse = _call(_gradient_operators.attention_forward, *groups, deterministic)
+    groups = operator_groups(layer, tables, choices, scoring, dropout)
+    out, lse = _call(gradient_operators.attention_forward, *groups, deterministic)
     return (out, lse) if results[2] else out
 
 
 def merge(outs: Tensor, lses: Tensor, results: Group) -> Any:
     _check_inputs({"outs": outs, "lses": lses}, results)
-    return _gradient_operators.merge_forward(outs, lses)
+    return gradient_operators.merge_forward(outs, lses)
 
 
-def operands(
+def operator_groups(
     layer: Group, tables: Group, choices: Group, scoring: Group, dropout: Group | None
 ) -> Group:
     """The groups that the operators of both passes take."""
     scale, softcap, alibi_slopes, sink_logits = scoring[:4]
     return (
         (*layer[:3], sink_logits),
-        _operands.tables(tables),
+        operands.tables(tables),
         choices,
-        (_operands.unboxed(scale), _operands.unboxed(softcap), alibi_slopes),
-        _operands.dropout(dropout, layer[0]),
+        (operands.unboxed(scale), operands.unboxed(softcap), alibi_slopes),
+        operands.dropout(dropout, layer[0]),
     )
 
 

@@ -1,4 +1,4 @@
-"""The operators that autograd differentiates. Unlike those of `_operators`, they return results."""
+"""The operators that autograd differentiates. Unlike those of `operators`, they return results."""
 
 from typing import Any, NoReturn
 
@@ -7,8 +7,8 @@ from torch import Tensor
 
 from trunkline import _eager
 from trunkline._arguments import Group
-from trunkline._operators import CHOICES, DROPOUT, TABLES
-from trunkline._registration import library, operator
+from trunkline._torch.operators import CHOICES, DROPOUT, TABLES
+from trunkline._torch.registration import library, operator
 
 # What has a gradient comes first.
 _CALL = (

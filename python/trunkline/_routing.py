@@ -1,4 +1,12 @@
-"""Noticing torch.compile, without importing PyTorch."""
+"""Which code serves a call. Deciding that imports no PyTorch.
+
+Four modules have the calls, under the same names and with the groups of `_arguments`:
+
+    _eager                   the extension, directly
+    _torch.traced            operators, while torch.compile or torch.export records the call
+    _torch.differentiable    autograd, where an input needs a gradient
+    _fallback                PyTorch's operations, on devices that we have no kernels for
+"""
 
 import sys
 from collections.abc import Callable
@@ -6,9 +14,29 @@ from typing import Any, TypeVar, cast
 
 from trunkline import _eager
 from trunkline._arrays import Array
-from trunkline._devices import needs_fallback
 
 _Result = TypeVar("_Result")
+
+_is_forced = False
+
+
+def force_fallback(forced: bool = True) -> None:
+    """Makes new plans and calls on any tensor use PyTorch's operations in place of our kernels.
+
+    Devices that we have no kernels for use them anyway. NumPy's arrays are not affected.
+    """
+    global _is_forced
+    _is_forced = forced
+
+
+def needs_fallback(tensor: Array) -> bool:
+    if _is_forced or tensor.is_cpu:
+        return _is_forced
+    if not tensor.is_cuda:
+        return not tensor.is_meta
+    # AMD's and MetaX's builds of PyTorch call their devices "cuda" too.
+    version = sys.modules["torch"].version
+    return bool(version.hip or getattr(version, "maca", None) or "metax" in version.__version__)
 
 
 def is_traced() -> bool:
@@ -23,24 +51,21 @@ def is_tensor(array: Array) -> bool:
 
 
 def traced() -> Any:
-    """The module that has the functions of `_eager`, for PyTorch to trace."""
-    from trunkline import torch_ops  # which imports PyTorch
+    from trunkline._torch import traced
 
-    return torch_ops
+    return traced
 
 
 def fallback() -> Any:
-    """The module that has the functions of `_eager`, for devices without our kernels."""
-    from trunkline import _fallback  # which imports PyTorch
+    from trunkline import _fallback
 
     return _fallback
 
 
 def differentiable() -> Any:
-    """The module that has some functions of `_eager`, for autograd to differentiate."""
-    from trunkline import _differentiable  # which imports PyTorch
+    from trunkline._torch import differentiable
 
-    return _differentiable
+    return differentiable
 
 
 def untraced(function: Callable[..., _Result], *arguments: object) -> _Result:
@@ -48,7 +73,7 @@ def untraced(function: Callable[..., _Result], *arguments: object) -> _Result:
     # Not `is_traced`: Dynamo may run this frame as it is, and still trace those that it calls.
     if "torch._dynamo" not in sys.modules:
         return function(*arguments)
-    from trunkline._graph_break import call_outside_the_graph
+    from trunkline._torch.graph_break import call_outside_the_graph
 
     return cast(_Result, call_outside_the_graph(function, *arguments))
 

@@ -1,0 +1,1 @@
+"""trunkline under PyTorch's autograd and compiler. Each module here imports PyTorch."""
