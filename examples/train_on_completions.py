@@ -69,6 +69,7 @@ def compare(prompt, lengths, heads, device, rounds):
         (d_out / tokens.bincount()[:, None, None])[tokens],
     )
     starts, shared_times, copied_times = starts.to(device), [], []
+    timed_gradients(attend, inputs, d_out, prompt, starts)  # a first call also loads code
     for _ in range(rounds):
         seconds, shared = timed_gradients(attend, inputs, d_out, prompt, starts)
         shared_times.append(seconds)
