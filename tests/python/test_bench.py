@@ -120,13 +120,13 @@ def test_race_interleaves_and_checks_every_output():
 
     def sweep(name):
         turns.append(name)
-        middle = spoiled if name == "b" and len(turns) == 14 else case.reference
+        middle = spoiled if name == "b" and len(turns) == 12 else case.reference
         return len(turns) ** 2, [case.reference, middle, case.reference]
 
     entries = {n: race.Contestant(partial(sweep, n), np.asarray, "float32", "") for n in "ab"}
     timings = race.race(case, entries, rounds=3)
-    assert "".join(turns) == "ab" + "aabb" + "bbaa" + "aabb"
-    assert (timings["a"].seconds, timings["a"].correct) == (100, True)
+    assert "".join(turns) == "aabb" + "bbaa" + "aabb"
+    assert (timings["a"].seconds, timings["a"].correct) == (64, True)
     assert not timings["b"].correct
 
 
@@ -264,17 +264,22 @@ def test_report_adds_up(dtype, bench):
 
 def test_a_window_hides_tokens_from_the_floor_and_from_the_reference():
     forest = Forest(requests_of([[[1, 64], [2, 10, 30]]]))
-    assert forest.visible_tokens(40) == (30 + 10 + 12, 80)
+    assert forest.seen_tokens(40) == 30 + 10 + 12
     case = Case(forest, HEADS, "float32", features=Features(window=40))
     out = tl.paged_attention(case.q, case.k, case.v, *case.batch, window=(39, 0))
     assert case.error(out) <= TOLERANCES["float32"]
 
 
 PREFILL = [[[2, 70]]]
+SCORING = {"softcap": 2, "alibi": True, "sinks": True}
 # The shapes, and for each the keys that its queries see, its KV bytes, and whether it has a peer.
 FEATURES = {
     "decode_window": (FORESTS["tree"], {"window": 300}, 8 * 300, 668 * 256, False),
     "decode_fp8": (FORESTS["tree"], {"fp8": True}, 8 * 784, 1152 * 128, True),
+    "queries": (FORESTS["tree"], {"queries": 3}, 8 * 3 * 783, 1152 * 256, False),
+    "queries_window": (FORESTS["tree"], {"queries": 20, "window": 300}, 48_000, 687 * 256, False),
+    "decode_scoring": (FORESTS["tree"], SCORING, 8 * 784, 1152 * 256, False),
+    "scoring": (PREFILL, {"prefill": True, **SCORING}, 70 * 71, 140 * 256, False),
     "causal": (PREFILL, {"prefill": True}, 70 * 71, 140 * 256, True),
     "full": (PREFILL, {"prefill": True, "causal": False}, 140 * 70, 140 * 256, True),
     "window": (PREFILL, {"prefill": True, "window": 9}, 2 * (45 + 61 * 9), 140 * 256, False),
@@ -315,7 +320,7 @@ def time_training(bench, *options):
     shapes = [
         shape("both", PREFILL, **common),
         shape("backward", PREFILL, **common, forward=False, causal=False),
-        shape("window", [[[1, 300]]], **common, window=9),
+        shape("window", [[[1, 300]]], **common, **SCORING, window=9),
     ]
     status, text, record = bench(shapes, *options)
     assert status == 0
@@ -474,6 +479,7 @@ BAD_SHAPES = {
     json.dumps([shape("a", [[[1, 8]]], backward=True)]): '"backward" needs "prefill"',
     json.dumps([shape("a", [[[1, 8]]], forward=False)]): "nothing to time",
     json.dumps([shape("a", [[[1, 8]]], window=0)]): '"window" must be a whole number',
+    json.dumps([shape("a", [[[1, 8]]], queries=9)]): '"queries" cannot exceed the shortest',
     json.dumps([shape(None, [[[1, 8]]])]): '"name" and "suite" must be text, not null',
     json.dumps([shape("a", [])]): '"forest" must be a list',
     json.dumps([shape("a", [[1, 8]])]): "a level is [branch, tokens]",

@@ -34,6 +34,9 @@ class Arrays:
     def exp(self, array: Array) -> Array:
         return np.exp(array)
 
+    def tanh(self, array: Array) -> Array:
+        return np.tanh(array)
+
     def full(self, shape: tuple[int, ...], value: float, dtype: np.dtype[Any]) -> Array:
         array = self.empty(shape, dtype)
         array[...] = value

@@ -120,8 +120,9 @@ def _save(run: Run, title: str) -> None:
 def _workloads(run: Run) -> list[str]:
     options = run.options
     if options.sweep:
-        drawn = sweep.draw(options.sweep, options.seed, run.device.name == "cpu")
-        return _measure_all(run, drawn) + sweep.worst(run.results)
+        numbers = options.draw or sweep.numbers(options.sweep, options.kind)
+        drawn = [sweep.draw(number, options.seed, run.device.name == "cpu") for number in numbers]
+        return _measure_all(run, drawn) + report.worst_tables(run.results)
     known = workloads.load(options.workloads or workloads.PACKAGED)
     if options.names or options.suite:
         return _measure_all(run, workloads.select(known, options.names, options.suite))
@@ -266,10 +267,10 @@ def _open_device(options: Namespace) -> BenchDevice:
             raise UsageError(f"--fallback needs PyTorch: {INSTALL_EXTRAS}")
         from trunkline.bench.fallback import FallbackCpu
 
-        return FallbackCpu()
+        return FallbackCpu(evicts=bool(options.sweep))
     implied = "cpu" if options.threads or options.isa else None
     if (name := choose_device(options.device or implied)) == "cpu":
-        return Cpu()
+        return Cpu(evicts=bool(options.sweep))
     from trunkline.bench.torch_gpu import TorchGpu
 
     return TorchGpu(int(name.partition(":")[2]))

@@ -22,6 +22,7 @@ from trunkline.bench.files import UsageError
 
 ROTATION_BYTES = 400_000_000
 MAX_COPIES = 4096
+SHORTEST_TURN_SECONDS = 0.005  # a single call that is shorter is mostly noise
 
 Call = Callable[[], Any]
 Sweep = Callable[[], tuple[float, list[Any]]]
@@ -102,8 +103,9 @@ class BenchDevice(Device):
 class Cpu(BenchDevice):
     name = "cpu"
 
-    def __init__(self) -> None:
-        info = tl.info()
+    def __init__(self, evicts: bool = False) -> None:
+        """`evicts` empties the caches before each turn, for turns with too few copies to do so."""
+        info, self._evicts = tl.info(), evicts
         self.description = f"{cpu_model()}, {info.isa}, threads: {info.threads}"
         self.memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
@@ -117,7 +119,21 @@ class Cpu(BenchDevice):
         return np.asarray(array)
 
     def sweep(self, calls: Sequence[Call]) -> Sweep:
-        return lambda: clock(calls)
+        def turn() -> tuple[float, list[Any]]:
+            if self._evicts:
+                self._uncached.max()
+            return clock(calls)
+
+        return turn
+
+    def sweep_long(self, call: Call) -> Sweep:
+        def turn() -> tuple[float, list[Any]]:
+            seconds, outputs = clock([call])
+            if repeats := min(int(SHORTEST_TURN_SECONDS / seconds), 9):
+                seconds, outputs = clock([call] * repeats)
+            return seconds, outputs[-1:]
+
+        return turn
 
     def try_limits(self, dtype: str) -> Limits:
         bandwidth = _core.measure_read_bytes_per_second(self._uncached)

@@ -11,8 +11,8 @@ from trunkline.bench.torch_gpu import as_tensor
 class FallbackCpu(Cpu):
     times_prefill = False  # whose arrays stay NumPy's, and so would reach our own kernels
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, evicts: bool) -> None:
+        super().__init__(evicts)
         self.description = f"{cpu_model()}, PyTorch's operations, threads: {tl.info().threads}"
         tl.force_fallback()
 

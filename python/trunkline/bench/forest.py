@@ -61,20 +61,24 @@ class Forest:
                 path.append(node)
         return paths
 
-    def unseen(self, window: int | None) -> dict[Node, NDArray[np.int64]]:
-        """For each request of each node, how many of the node's tokens lie behind its window."""
-        unseen = {node: np.zeros(node.requests, np.int64) for node in self.nodes}
-        for request, path in enumerate(self.paths() if window else []):
-            behind = sum(node.tokens for node in path) - (window or 0)
-            for node in path:
-                unseen[node][request - node.first] = min(max(behind, 0), node.tokens)
-                behind -= node.tokens
-        return unseen
+    def ahead(self) -> dict[Node, NDArray[np.int64]]:
+        """For each request of each node, its tokens from the node's first to its own last."""
+        ahead = {node: np.zeros(node.requests, np.int64) for node in self.nodes}
+        for request, path in enumerate(self.paths()):
+            tokens = 0
+            for node in reversed(path):
+                ahead[node][request - node.first] = tokens = tokens + node.tokens
+        return ahead
 
-    def visible_tokens(self, window: int | None) -> tuple[int, int]:
-        """The distinct tokens that some request sees, and the sum of what each sees."""
-        seen = [node.tokens - counts for node, counts in self.unseen(window).items()]
-        return sum(int(each.max()) for each in seen), sum(int(each.sum()) for each in seen)
+    def first_seen(self, reach: int | None) -> dict[Node, int]:
+        """Of each node's tokens, the first that is among the last `reach` of some request."""
+        if reach is None:
+            return dict.fromkeys(self.nodes, 0)
+        ahead = self.ahead().items()
+        return {node: min(max(int(each.min()) - reach, 0), node.tokens) for node, each in ahead}
+
+    def seen_tokens(self, reach: int | None) -> int:
+        return self.distinct_tokens - sum(self.first_seen(reach).values())
 
     def levels(self) -> list[list[Node]]:
         """The shared nodes by depth, then all leaves: the calls that a cascade makes."""

@@ -26,7 +26,6 @@ from trunkline.bench.training import Training, enter_training
 from trunkline.bench.workloads import Workload
 
 GPU_LATENT_PAGE_TOKENS = 64  # what MLA kernels, and so the engines that call them, use
-LIMIT_TRIALS_PER_ROUND = 2
 PREFILL_COPIES = 10  # of its arrays: ours, and the peer's, which may be wider, with their outputs
 
 
@@ -89,9 +88,10 @@ def measure(workload: Workload, device: BenchDevice, method: Method) -> Result:
         return _measure_prefill(workload, device, method)
     case = _case_that_fits(workload, device, method)
     plan, contestants = enter_trunkline(case, device, method.batch_invariant)
-    planning = planning_seconds(plan, case.batch, device)  # first, so the race checks its plan
+    # First, so that the race checks the plan that it leaves.
+    planning = planning_seconds(plan, case.batch, device, case.cu_seqlens_q)
     left_out = {}
-    if method.with_peers:
+    if method.with_peers and workload.features.is_plain:
         from trunkline.bench.peers import enter_peer
 
         shares = case.forest.distinct_tokens < case.forest.total_tokens
@@ -133,7 +133,7 @@ def _measure_prefill(workload: Workload, device: BenchDevice, method: Method) ->
     else:
         contestants = {OURS: enter_prefill(case, device, method.batch_invariant)}
     left_out = {}
-    if method.with_peers:
+    if method.with_peers and workload.features.is_plain and not workload.features.fp8:
         from trunkline.bench.prefill_peer import enter_prefill_peer
 
         try:
@@ -167,7 +167,7 @@ def _race_with_limits(
     trials: list[Limits] = []
 
     def try_limits() -> None:
-        trials.extend(device.try_limits(dtype) for _ in range(LIMIT_TRIALS_PER_ROUND))
+        trials.append(device.try_limits(dtype))
 
     return race(case, contestants, rounds, after_round=try_limits), Limits.best(trials)
 
@@ -179,14 +179,12 @@ def _case_that_fits(workload: Workload, device: BenchDevice, method: Method) -> 
     forest = Forest(workload.requests, page_tokens)
     element = DTYPES[dtype].itemsize
     token_bytes = heads.values_per_token * numpy_dtype(FLOAT8 if features.fp8 else dtype).itemsize
-    copies = copies_for(
-        forest.visible_tokens(features.window)[0] * token_bytes, features.most_copies
-    )
+    copies = copies_for(forest.seen_tokens(features.reach) * token_bytes, features.most_copies)
     # The case itself, which the reference and the peers read, is one more copy.
     needed = (copies + 1) * forest.pages * page_tokens * token_bytes
     # Each copy has an output with sharing and one without.
     row_bytes = (2 * heads.qk_dim + 2 * copies * heads.v_dim) * element + reference_row_bytes(heads)
-    needed += forest.requests * heads.q_heads * row_bytes
+    needed += forest.requests * features.queries * heads.q_heads * row_bytes
     _require_memory(needed, device)
     return Case(forest, heads, dtype, device.arrays, features)
 

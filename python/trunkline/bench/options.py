@@ -7,6 +7,7 @@ from pathlib import Path
 from trunkline.bench.case import DTYPES
 from trunkline.bench.files import UsageError
 from trunkline.bench.forest import PAGE_TOKENS
+from trunkline.bench.sweep import KINDS
 from trunkline.bench.workloads import Heads
 
 MAX_PAGE_TOKENS = 65_536
@@ -24,7 +25,7 @@ MODEL_DEFAULTS: dict[str, object] = {
     "new_tokens": None,
     "patience": 120,
 }
-SWEEP_DEFAULTS: dict[str, object] = {"seed": 1}
+SWEEP_DEFAULTS: dict[str, object] = {"seed": 1, "kind": KINDS, "draw": None}
 SCENARIOS = ("doc-qa", "best-of-n", "beams", "unshared", "single")
 
 
@@ -36,8 +37,7 @@ def add_options(parser: ArgumentParser) -> None:
     add("--suite", action="append", default=[], help="run a whole suite; may be repeated")
     add("--workloads", type=Path, metavar="FILE", help="take the workloads from this JSON file")
     add("--trace", type=Path, metavar="FILE", help="replay a Mooncake trace (.jsonl or .jsonl.gz)")
-    add("--sweep", type=positive, nargs="?", const=40, metavar="N", help="random shapes (N: 40)")
-    add("--seed", type=positive, metavar="N", help="of --sweep (default: 1)")
+    add("--sweep", type=positive, nargs="?", const=60, metavar="N", help="random shapes (N: 60)")
     add("--planning", action="store_true", help="measure planning and the overhead of a call")
     add("--model", metavar="NAME", help="time whole generations with this transformers model")
 
@@ -50,8 +50,13 @@ def add_options(parser: ArgumentParser) -> None:
     add("--fallback", action="store_true", help="on the CPU, time the path of other accelerators")
     add("--batch-invariant", action="store_true", help="plan with batch_invariant=True")
     add("--page-size", type=_page, metavar="N", help="tokens per page (default: the workload's)")
-    add("--rounds", type=positive, metavar="N", help="turns each (default: 7, or 1 for a model)")
+    add("--rounds", type=positive, metavar="N", help="turns each (default: 7; sweep: 2; model: 1)")
     add("--no-peers", action="store_true", help="leave PyTorch's kernels, or the baselines, out")
+
+    add = parser.add_argument_group("with --sweep").add_argument
+    add("--seed", type=positive, metavar="N", help="default: 1")
+    add("--kind", nargs="+", choices=KINDS, help="draw only these kinds")
+    add("--draw", nargs="+", type=positive, metavar="N", help="run only the draws of these numbers")
 
     add = parser.add_argument_group("with --trace").add_argument
     add("--memory", type=_bytes, metavar="SIZE", help="KV budget of one layer (default: 2GB)")
@@ -95,6 +100,8 @@ def settle(options: Namespace) -> None:
         options.device = options.device or "cuda"
     if options.sweep and (options.dtype or options.page_size):
         raise UsageError("--sweep draws dtypes and page sizes itself, and takes neither option")
+    if options.draw and options.kind:
+        raise UsageError("--draw cannot be combined with --kind")
     of_modes = {"--trace": TRACE_DEFAULTS, "--model": MODEL_DEFAULTS, "--sweep": SWEEP_DEFAULTS}
     for mode, defaults in of_modes.items():
         for name, default in defaults.items():
@@ -105,7 +112,8 @@ def settle(options: Namespace) -> None:
     if options.model:
         _settle_model(options)
     else:
-        options.dtype, options.rounds = options.dtype or "bfloat16", options.rounds or 7
+        options.dtype = options.dtype or "bfloat16"
+        options.rounds = options.rounds or (2 if options.sweep else 7)
     if options.trace and options.block_tokens % (page := options.page_size or PAGE_TOKENS):
         raise UsageError(
             f"--block-tokens must be a multiple of the page size {page}, not {options.block_tokens}"

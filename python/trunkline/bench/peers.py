@@ -1,7 +1,7 @@
 """PyTorch at its best, on unpaged KV: per request, and as a cascade over the forest's levels."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Protocol, TypeVar
@@ -22,6 +22,8 @@ from trunkline.bench.torch_kernels import Attend, Kernel, State
 SHARE_OF_MEMORY = 0.2
 # A kernel that needs more calls than this for a level cannot beat one that needs a single call.
 MAX_CALLS_ON_TRIAL = 8
+# A first turn this many times slower than the best is not down to set-up, and gets no second.
+HOPELESS, SET_UP_SECONDS = 3, 0.01
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,6 @@ Form = TypeVar("Form", bound=_Timed)
 
 
 def enter_peer(name: str, case: Case, device: Device) -> Contestant:
-    if case.features.window:
-        raise CannotRun("a window has no peer")
     if name == CASCADE:
         levels, sources = case.forest.levels(), {node: [node] for node in case.forest.nodes}
     else:
@@ -50,7 +50,7 @@ def enter_peer(name: str, case: Case, device: Device) -> Contestant:
         sources = {Node(r, r + 1, sum(n.tokens for n in path), 0): path for r, path in paths}
         levels = [list(sources)]
     # Tensor cores take bfloat16 and float16 at one speed.
-    dtypes = list(DTYPES) if device.name == "cpu" else [case.dtype]
+    dtypes = list(reversed(DTYPES)) if device.name == "cpu" else [case.dtype]
     peers = [_Peer(case, device, sources, dtype) for dtype in dtypes]
     kernels = torch_kernels.kernels_for(device.name, case.heads.latent)
     try:
@@ -63,23 +63,21 @@ def enter_peer(name: str, case: Case, device: Device) -> Contestant:
 
 def fastest(builders: Sequence[Callable[[], Form]]) -> Form:
     """Tries each form that can be built, holding no more than two at a time."""
-    reasons = []
-
-    def trials() -> Iterator[tuple[float, Form]]:
-        for build in builders:
-            try:
-                yield _trial(build())
-            except (CannotRun, RuntimeError) as error:
-                reasons.append(str(error).partition("\n")[0])
-
-    best = min(trials(), key=lambda trial: trial[0], default=None)
+    reasons, best, least = [], None, math.inf
+    for build in builders:
+        try:
+            form = build()
+            seconds = form.sweep()[0]
+            if seconds < HOPELESS * least + SET_UP_SECONDS:
+                seconds = min(seconds, form.sweep()[0])
+            if seconds < least:
+                best, least = form, seconds
+            del form
+        except (CannotRun, RuntimeError) as error:
+            reasons.append(str(error).partition("\n")[0])
     if best is None:
         raise CannotRun(reasons[0])
-    return best[1]
-
-
-def _trial(form: Form) -> tuple[float, Form]:
-    return min(form.sweep()[0] for _ in range(2)), form
+    return best
 
 
 class _Peer:

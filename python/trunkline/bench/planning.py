@@ -31,8 +31,10 @@ class Cost:
     seconds: float
 
 
-def planning_seconds(plan: tl.Plan, batch: tuple[Array, Array], device: Device) -> float:
-    sweep = device.sweep([partial(plan.update, *batch)] * 7)
+def planning_seconds(
+    plan: tl.Plan, batch: tuple[Array, Array], device: Device, cu_seqlens_q: Array = None
+) -> float:
+    sweep = device.sweep([partial(plan.update, *batch, cu_seqlens_q=cu_seqlens_q)] * 7)
     seconds = statistics.median(sweep()[0] for _ in range(3))
     plan.check()
     return seconds

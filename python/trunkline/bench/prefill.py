@@ -2,15 +2,17 @@
 
 import math
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
 import trunkline as tl
 from trunkline._arrays import numpy_dtype
 from trunkline.bench.arrays import Array, Arrays
-from trunkline.bench.case import DTYPES, FLOAT8, noise, worst_error
+from trunkline.bench.case import DTYPES, FLOAT8, flops, noise, worst_error
 from trunkline.bench.devices import Device
 from trunkline.bench.race import CannotRun, Contestant
+from trunkline.bench.scoring import Scoring
 from trunkline.bench.workloads import Workload
 
 CHECKED_POSITIONS = 24  # all of them would cost several times the timed call
@@ -20,6 +22,7 @@ class Prefill:
     def __init__(self, workload: Workload, dtype: str, arrays: Arrays) -> None:
         heads, features = workload.heads, workload.features
         self.heads, self.features, self.arrays = heads, features, arrays
+        self.scoring = Scoring(heads, features, arrays)
         self.batch, self.tokens = len(workload.requests), workload.requests[0][0].tokens
         self.dtype = FLOAT8 if features.fp8 else dtype
         self.out_dtype = "bfloat16" if features.fp8 else dtype
@@ -42,14 +45,14 @@ class Prefill:
 
     @property
     def flops(self) -> int:
-        first, end = self._visible(np.arange(self.tokens))
-        pairs = self.batch * int((end - first).sum())
-        return 2 * self.heads.q_heads * (self.heads.qk_dim + self.heads.v_dim) * pairs
+        positions = np.arange(self.tokens)
+        return self.batch * flops(self.heads, self.features, positions, np.array(self.tokens))
 
-    def _visible(self, positions: Array) -> tuple[Array, Array]:
-        """The first key that each query sees, and the one after its last."""
-        end = positions + 1 if self.features.causal else np.full_like(positions, self.tokens)
-        return np.maximum(positions + 1 - (self.features.window or self.tokens), 0), end
+    @property
+    def options(self) -> dict[str, Any]:
+        """For `tl.attention` and its backward pass."""
+        mask = {"causal": self.features.causal, "window": self.features.bounds}
+        return mask | self.scoring.options
 
     @cached_property
     def _checked(self) -> list[int]:
@@ -57,19 +60,18 @@ class Prefill:
 
     @cached_property
     def reference(self) -> Array:
-        """[batch, checked positions, q_heads, v_dim]. Scores are of unit size: no shift in exp."""
+        """[batch, checked positions, q_heads, v_dim]."""
         arrays, heads, (q, k, v) = self.arrays, self.heads, self.layer
-        first, end = self._visible(np.array(self._checked)[:, None, None])
-        keys = np.arange(self.tokens)
-        visible = arrays.adopt(((keys >= first) & (keys < end)).astype(np.float64))
+        behind = np.array(self._checked)[:, None] - np.arange(self.tokens)
         group = heads.q_heads // heads.kv_heads
-        out = arrays.empty((self.batch, len(first), *self.out_shape[2:]), np.dtype(np.float64))
-        for sequence, head in np.ndindex(self.batch, heads.kv_heads):
-            rows = np.s_[head * group : (head + 1) * group]
-            queries = arrays.fp64(q[sequence, :, rows])[self._checked] / math.sqrt(heads.qk_dim)
-            weights = arrays.exp(queries @ arrays.fp64(k[sequence, :, head]).T) * visible
-            weighted = weights @ arrays.fp64(v[sequence, :, head])
-            out[sequence, :, rows] = weighted / weights.sum(-1)[..., None]
+        out = arrays.empty((self.batch, len(behind), *self.out_shape[2:]), np.dtype(np.float64))
+        for head in range(heads.kv_heads):
+            rows = np.s_[:, :, head * group : (head + 1) * group]
+            queries = arrays.fp64(q[rows][:, self._checked]) / math.sqrt(heads.qk_dim)
+            keys, values = (arrays.fp64(x[:, None, :, head]) for x in (k, v))
+            weights = self.scoring.weights(queries @ keys.swapaxes(2, 3), behind, head)
+            total = weights.sum(-1)[..., None] + self.scoring.sink_weights(head)
+            out[rows] = weights @ values / total
         return out
 
     def error(self, out: Array) -> float:
@@ -83,8 +85,7 @@ def enter_prefill(case: Prefill, device: Device, batch_invariant: bool) -> Conte
     attend = partial(
         tl.attention,
         *case.layer,
-        causal=case.features.causal,
-        window=case.features.bounds,
+        **case.options,
         batch_invariant=batch_invariant,
         out=case.arrays.full(case.out_shape, np.nan, DTYPES[case.out_dtype]),
     )

@@ -22,10 +22,8 @@ BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTEN
 
 
 def enter_prefill_peer(case: Prefill, device: Device) -> Contestant:
-    if case.features.fp8 or case.features.window:
-        raise CannotRun("its fused kernels take neither FP8 nor a window")
     on_cpu = device.name == "cpu"
-    dtypes, backends = (DTYPES, ["flash"]) if on_cpu else ([case.dtype], BACKENDS)
+    dtypes, backends = ([*reversed(DTYPES)], ["flash"]) if on_cpu else ([case.dtype], BACKENDS)
     repeats = {1, case.heads.q_heads // case.heads.kv_heads}
     tokens = min(case.tokens, CPU_TRIAL_TOKENS) if on_cpu else case.tokens
     forms = product(dtypes, backends, repeats)

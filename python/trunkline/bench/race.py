@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 from typing import Any, Protocol
 
 import numpy as np
@@ -99,6 +100,8 @@ def enter_trunkline(
                 keys[0],
                 values[0],
                 *case.batch,
+                cu_seqlens_q=case.cu_seqlens_q,
+                causal=case.features.causal,
                 window=case.features.bounds,
                 share=share,
                 batch_invariant=batch_invariant,
@@ -107,7 +110,8 @@ def enter_trunkline(
             raise CannotRun(str(error)) from None
         outs = device.put(case.arrays.full(case.out_shape, np.nan, DTYPES[case.dtype]), copies)
         layers = zip(keys, values, outs, strict=True)
-        sweep = device.sweep([partial(plan.run, q, k, v, out=out) for k, v, out in layers])
+        run = partial(plan.run, **case.scoring.options)
+        sweep = device.sweep([partial(run, q, k, v, out=out) for k, v, out in layers])
         contestants[name] = Contestant(sweep, device.fetch, case.dtype, plan.stats.kernel)
     return plans[OURS], contestants
 
@@ -119,11 +123,11 @@ def race(
     after_round: Callable[[], None] = lambda: None,
 ) -> dict[str, Timing]:
     _ = case.reference  # now, so that its BLAS threads have stopped spinning after the warm-up
-    for contestant in contestants.values():
-        warm_at = time.perf_counter() + WARM_UP_SECONDS
+    warm_at = time.perf_counter() + WARM_UP_SECONDS
+    for contestant in cycle(contestants.values()):
+        if time.perf_counter() >= warm_at:
+            break
         contestant.sweep()
-        while time.perf_counter() < warm_at:
-            contestant.sweep()
 
     samples: dict[str, list[float]] = {name: [] for name in contestants}
     errors = dict.fromkeys(contestants, 0.0)

@@ -7,6 +7,8 @@ from trunkline.bench.devices import Limits
 from trunkline.bench.measure import Result
 from trunkline.bench.race import DETERMINISTIC, OURS, PEERS, PUBLIC_ATTENTION, UNSHARED
 
+WORST_SHOWN = 10
+SHORTEST_SECONDS = 50e-6  # below this, a call's fixed cost hides its kernel
 CONTESTANTS = (OURS, UNSHARED, DETERMINISTIC, *PEERS)
 RATIO_TITLES = {
     "to_floor": ("time /", "floor"),
@@ -87,6 +89,27 @@ def ratios_table(results: Sequence[Result]) -> str:
             rows.append([f"geometric mean, {suite}", "", *cells(geometric_means(members))])
             rows.append([f"worst, {suite}", "", *cells(worst_ratios(members))])
     return table(rows)
+
+
+def worst_tables(results: Sequence[Result]) -> list[str]:
+    """A table of those that are furthest from the floor, and one of those that gain least."""
+    long = [result for result in results if (result.seconds(OURS) or 0) > SHORTEST_SECONDS]
+    furthest = f"Furthest from the floor, of those over {duration(SHORTEST_SECONDS)}"
+    rankings = {
+        furthest: _ranked(long, "to_floor")[::-1],
+        "Least gain over the best peer": _ranked(results, "over_best_peer"),
+    }
+    return [
+        table([[title, ""], *([name, f"{ratio:.2f}x"] for ratio, name in rows[:WORST_SHOWN])])
+        for title, rows in rankings.items()
+        if rows
+    ]
+
+
+def _ranked(results: Sequence[Result], key: str) -> list[tuple[float, str]]:
+    return sorted(
+        (result.ratios()[key], result.name) for result in results if key in result.ratios()
+    )
 
 
 def saved_fraction(results: Sequence[Result]) -> float:

@@ -50,6 +50,9 @@ class TorchArrays(Arrays):
     def exp(self, array: Array) -> Array:
         return array.exp()
 
+    def tanh(self, array: Array) -> Array:
+        return array.tanh()
+
 
 def _time_with_events(launch: Callable[[], list[Any]], calls: int) -> tuple[float, list[Any]]:
     start, stop = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)

@@ -48,20 +48,22 @@ class Training(Prefill):
         return self.arrays.fp64(heads).swapaxes(0, 1)
 
     def _gradients_at(self, place: tuple[int, int]) -> list[Array]:
-        arrays, scale = self.arrays, self.heads.qk_dim**-0.5
+        scoring, scale, head = self.scoring, self.heads.qk_dim**-0.5, place[1]
         q, k, v, d_out = (self._under(place, array) for array in (*self.layer, self.d_out))
         d_q, d_k, d_v = 0 * q, 0 * k, 0 * v
-        positions = np.arange(self.tokens)
-        firsts, ends = self._visible(positions)
+        positions, window = np.arange(self.tokens), self.features.window or self.tokens
         for start in range(0, self.tokens, BLOCK_TOKENS):
             rows = slice(start, start + BLOCK_TOKENS)
-            keys = slice(firsts[start], ends[rows][-1])
-            key, first, end = map(arrays.adopt, (positions[keys], firsts[rows], ends[rows]))
-            visible = (key >= first[:, None]) & (key < end[:, None])
-            weights = arrays.exp(q[:, rows] @ k[0, keys].T * scale) * visible
-            weights /= weights.sum(-1)[..., None]
+            keys = slice(max(start - window, 0), rows.stop if self.features.causal else None)
+            scores = q[:, rows] @ k[0, keys].T * scale
+            behind = positions[rows, None] - positions[keys]
+            weights = scoring.weights(scores.swapaxes(0, 1), behind, head)
+            total = weights.sum(-1)[..., None] + scoring.sink_weights(head)
+            weights = (weights / total).swapaxes(0, 1)
             d_weights = d_out[:, rows] @ v[0, keys].T
             d_scores = weights * (d_weights - (weights * d_weights).sum(-1)[..., None]) * scale
+            if cap := self.features.softcap:
+                d_scores *= 1 - (scoring.capped(scores) / cap) ** 2
             d_q[:, rows] = d_scores @ k[0, keys]
             d_k[0, keys] += (d_scores.swapaxes(1, 2) @ q[:, rows]).sum(0)
             d_v[0, keys] += (weights.swapaxes(1, 2) @ d_out[:, rows]).sum(0)
@@ -88,13 +90,13 @@ def _worst_block(gradient: Array, expected: Array) -> float:
 
 def enter_training(case: Training, device: Device, batch_invariant: bool) -> dict[str, Contestant]:
     """On a GPU also with `deterministic`, which the CPU always is."""
-    layer, causal, window = case.layer, case.features.causal, case.features.bounds
-    forward = partial(tl.attention, *layer, causal=causal, window=window, return_lse=True)
-    backward = partial(tl.attention_backward, *layer, causal=causal, window=window)
+    layer = case.layer
+    forward = partial(tl.attention, *layer, **case.options, return_lse=True)
 
     def step(deterministic: bool) -> tuple[Array, ...]:
         out, lse = forward(batch_invariant=batch_invariant) if case.features.forward else state
-        return backward(out, lse, case.d_out, deterministic=deterministic)
+        options = case.options | {"deterministic": deterministic}
+        return tl.attention_backward(*layer, out, lse, case.d_out, **options)[:3]
 
     try:
         kernel, state = tl.plan(*layer, None, None).stats.kernel, forward()

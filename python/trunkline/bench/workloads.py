@@ -44,6 +44,12 @@ class Features:
     """Which passes of a prefill are timed."""
     head_major: bool = False
     """Whether trunkline's pages are [kv_heads, page_size, dim] in memory."""
+    queries: int = 1
+    """How many of the last tokens of each paged request are queries."""
+    softcap: float = 0.0
+    alibi: bool = False
+    sinks: bool = False
+    """Whether each head has a sink logit."""
     most_copies: int | None = None
     """Of the KV to rotate through, where it is a small part of the work."""
 
@@ -51,6 +57,16 @@ class Features:
     def bounds(self) -> tuple[int, int]:
         """The window, as trunkline takes it."""
         return (self.window or 0) - 1, -1
+
+    @property
+    def reach(self) -> int | None:
+        """How many of a paged request's last tokens its queries see between them. None: all."""
+        return self.window and self.window + self.queries - 1
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether PyTorch's fused kernels compute the same."""
+        return not (self.window or self.softcap or self.alibi or self.sinks or self.queries > 1)
 
 
 PLAIN_DECODE = Features()
@@ -142,7 +158,12 @@ def _features(record: Any, requests: list[Request]) -> Features:
         raise ValueError('without "forward" or "backward" there is nothing to time')
     if (head_major := _flag(record, "head_major")) and prefill:
         raise ValueError('"head_major" is for pages, and "prefill" has none')
-    return Features(prefill, causal, _count(record, "window"), fp8, backward, forward, head_major)
+    queries = _count(record, "queries") or 1
+    if queries > (1 if prefill else min(sum(b.tokens for b in r) for r in requests)):
+        raise ValueError('"queries" cannot exceed the shortest request, or go with "prefill"')
+    window, softcap = _count(record, "window"), float(_count(record, "softcap") or 0)
+    scoring = softcap, _flag(record, "alibi"), _flag(record, "sinks")
+    return Features(prefill, causal, window, fp8, backward, forward, head_major, queries, *scoring)
 
 
 def _flag(record: Any, key: str, default: bool = False) -> bool:
