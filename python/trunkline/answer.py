@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from trunkline import _pretrained
-from trunkline.bench.case import DTYPES
 from trunkline.bench.devices import choose_device
 from trunkline.bench.files import UsageError, read_text
 from trunkline.bench.options import device_name, positive
+from trunkline.bench.values import DTYPES
 
 _NEWLINE = re.compile(r"\r\n?|\n")
 

@@ -2,11 +2,12 @@
 
 import textwrap
 
-from trunkline.bench.case import TOLERANCES, Case
+from trunkline.bench.decode import Decode, enter_decode
 from trunkline.bench.devices import Cpu, Gpu, usable_gpus
 from trunkline.bench.forest import Forest
-from trunkline.bench.race import OURS, UNSHARED, enter_trunkline, race
+from trunkline.bench.race import OURS, UNSHARED, race
 from trunkline.bench.report import duration, size, table
+from trunkline.bench.values import TOLERANCES
 from trunkline.bench.workloads import Heads, requests_of
 
 PROMPT_TOKENS, DOCUMENTS, DOCUMENT_TOKENS, QUESTIONS = 2048, 3, 1024, 12
@@ -16,7 +17,7 @@ TREE = [[1, PROMPT_TOKENS], [DOCUMENTS, DOCUMENT_TOKENS], [QUESTIONS, 32, 160]]
 def demo() -> int:
     gpus = usable_gpus()
     device = Gpu(gpus[0]) if gpus else Cpu()
-    case = Case(Forest(requests_of([TREE])), Heads(), "bfloat16")
+    case = Decode(Forest(requests_of([TREE])), Heads(), "bfloat16")
     story = (
         f"{case.forest.requests} requests each decode one token. All start with the same system "
         f"prompt of {PROMPT_TOKENS:,} tokens, go on with one of {DOCUMENTS} documents of "
@@ -25,7 +26,7 @@ def demo() -> int:
     )
     print(f"Running on {device.description}\n\n{textwrap.fill(story, 88)}\n")
 
-    plan, contestants = enter_trunkline(case, device)
+    plan, contestants = enter_decode(case, device)
     print("From the block table alone, the planner finds:\n")
     print(textwrap.indent(str(plan).rstrip(), "  "), end="\n\n", flush=True)
 

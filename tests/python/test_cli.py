@@ -37,7 +37,7 @@ BAD_USAGE = {
     "bench --steps 3": "--steps needs --trace",
     "bench --requests 3": "--requests needs --model",
     "bench cpu-short --trace t.jsonl": "cannot be combined",
-    "bench --planning --plot p.png": "nothing to plot",
+    "bench --planning --plot p.png": "--plot cannot be combined with --planning",
     "bench --trace t.jsonl --memory 2": "such as 500MB",
     "bench --trace t.jsonl --heads 32": "32,8,128",
     "bench --trace t.jsonl --heads 30,4,128": "30 heads, not a multiple of the 4",

@@ -28,6 +28,10 @@ class Arrays:
     def adopt(self, array: HostArray) -> Array:
         return array
 
+    def from_tensor(self, tensor: Any) -> Array:
+        """One of PyTorch's, on the same device."""
+        return tensor.float().numpy()
+
     def fp64(self, array: Array) -> Array:
         return np.asarray(array, np.float64)
 

@@ -22,6 +22,8 @@ from trunkline.bench.files import UsageError
 
 ROTATION_BYTES = 400_000_000
 MAX_COPIES = 4096
+# Each is so short that NumPy's threads, still spinning from a check, can spoil several in a row.
+PEAK_TRIALS = 32
 SHORTEST_TURN_SECONDS = 0.005  # a single call that is shorter is mostly noise
 
 Call = Callable[[], Any]
@@ -137,10 +139,10 @@ class Cpu(BenchDevice):
 
     def try_limits(self, dtype: str) -> Limits:
         bandwidth = _core.measure_read_bytes_per_second(self._uncached)
-        # A trial of the peak is so short that NumPy's threads, still spinning from the check of a
-        # large output, can spoil several in a row.
         dtype = "bfloat16" if dtype == _arrays.FLOAT8 else dtype
-        return Limits(bandwidth, max(_core.measure_flops_per_second(dtype) for _ in range(32)))
+        return Limits(
+            bandwidth, max(_core.measure_flops_per_second(dtype) for _ in range(PEAK_TRIALS))
+        )
 
     def repeat(self, array: HostArray, times: int) -> Any:
         return np.broadcast_to(array, (times, *array.shape))

@@ -5,7 +5,7 @@ from typing import Any
 import trunkline as tl
 from trunkline.bench.arrays import HostArray
 from trunkline.bench.devices import Cpu, cpu_model
-from trunkline.bench.torch_gpu import as_tensor
+from trunkline.bench.tensors import as_tensor
 
 
 class FallbackCpu(Cpu):

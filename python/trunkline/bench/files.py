@@ -34,6 +34,14 @@ def writing(path: Path) -> Iterator[None]:
         raise UsageError(f"cannot write {path}: {_reason(error)}") from None
 
 
+def write_json(path: Path | None, record: dict[str, Any]) -> None:
+    """JSON has no infinity, so the error of a NaN output becomes null."""
+    if path:
+        finite = json.loads(json.dumps(record), parse_constant=lambda _: None)
+        with writing(path):
+            path.write_text(json.dumps(finite, indent=2) + "\n", encoding="utf-8")
+
+
 def require_writable(path: Path) -> None:
     """Finds out before a long run, and leaves the path as it was."""
     with writing(path):

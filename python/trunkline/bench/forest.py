@@ -51,6 +51,7 @@ class Forest:
         self.nodes = _grow(ordered, page_tokens)
         self.distinct_tokens = sum(node.tokens for node in self.nodes)
         self.total_tokens = sum(node.tokens * node.requests for node in self.nodes)
+        self.shares = self.distinct_tokens < self.total_tokens
         self.pages = sum(self._pages_for(node.tokens) for node in self.nodes)
 
     def paths(self) -> list[list[Node]]:

@@ -1,32 +1,25 @@
 """One workload, measured: trunkline, its peers and the floor, side by side."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
-from trunkline._arrays import numpy_dtype
-from trunkline.bench.case import DTYPES, FLOAT8, Case, reference_row_bytes
+from trunkline._arrays import FLOAT8, numpy_dtype
+from trunkline.bench.decode import Decode, enter_decode, reference_row_bytes
 from trunkline.bench.devices import BenchDevice, Limits, copies_for
 from trunkline.bench.forest import PAGE_TOKENS, Forest
 from trunkline.bench.planning import planning_seconds
 from trunkline.bench.prefill import Prefill, enter_prefill
-from trunkline.bench.race import (
-    CASCADE,
-    DETERMINISTIC,
-    OURS,
-    PEERS,
-    PER_REQUEST,
-    UNSHARED,
-    CannotRun,
-    Checked,
-    Contestant,
-    Timing,
-    enter_trunkline,
-    race,
-)
+from trunkline.bench.race import CASCADE, PER_REQUEST, CannotRun, Contestant, race
+from trunkline.bench.result import Result
 from trunkline.bench.training import Training, enter_training
+from trunkline.bench.values import DTYPES
 from trunkline.bench.workloads import Workload
 
 GPU_LATENT_PAGE_TOKENS = 64  # what MLA kernels, and so the engines that call them, use
 PREFILL_COPIES = 10  # of its arrays: ours, and the peer's, which may be wider, with their outputs
+
+Entries = dict[str, Callable[[], Contestant]]
 
 
 @dataclass(frozen=True)
@@ -37,156 +30,104 @@ class Method:
     batch_invariant: bool
     page_tokens: int | None
     """None leaves it to each workload."""
-
-
-@dataclass(frozen=True)
-class Result:
-    name: str
-    suite: str
-    requests: int
-    page_size: int | None
-    """None for prefill, which is dense. Its one call also plans, in memory of its own."""
-    distinct_kv_bytes: int
-    least_bytes: int
-    """What the floor counts: the distinct KV, Q and the output."""
-    kv_bytes_read: int
-    kv_bytes_saved: int
-    workspace_bytes: int | None
-    flops: int
-    limits: Limits
-    floor_seconds: float
-    planning_seconds: float | None
-    timings: dict[str, Timing]
-    peers_left_out: dict[str, str]
-
-    def seconds(self, contestant: str) -> float | None:
-        """A wrong answer has no time."""
-        timing = self.timings.get(contestant)
-        return timing.seconds if timing and timing.correct else None
-
-    @property
-    def is_right(self) -> bool:
-        return all(timing.correct for name, timing in self.timings.items() if name not in PEERS)
-
-    def ratios(self) -> dict[str, float]:
-        """Our time over the floor, then others' times over ours."""
-        if not (ours := self.seconds(OURS)):
-            return {}
-        others = {
-            "over_unshared": self.seconds(UNSHARED),
-            "over_deterministic": self.seconds(DETERMINISTIC),
-            "over_best_peer": min(filter(None, map(self.seconds, PEERS)), default=None),
-            "over_per_request": self.seconds(PER_REQUEST),
-        }
-        speedups = {name: seconds / ours for name, seconds in others.items() if seconds}
-        return {"to_floor": ours / self.floor_seconds, **speedups}
+    interfaces: Sequence[str]
 
 
 def measure(workload: Workload, device: BenchDevice, method: Method) -> Result:
-    method = replace(method, dtype=workload.dtype or method.dtype)
+    dtype = workload.dtype or method.dtype
+    case: Decode | Prefill
     if workload.features.prefill:
-        return _measure_prefill(workload, device, method)
-    case = _case_that_fits(workload, device, method)
-    plan, contestants = enter_trunkline(case, device, method.batch_invariant)
-    # First, so that the race checks the plan that it leaves.
-    planning = planning_seconds(plan, case.batch, device, case.cu_seqlens_q)
+        case = _prefill_that_fits(workload, device, dtype)
+        if isinstance(case, Training):
+            contestants = enter_training(case, device, method.batch_invariant)
+        else:
+            contestants = enter_prefill(case, device, method.batch_invariant)
+        page_size = planning = stats = None
+    else:
+        case = _decode_that_fits(workload, device, dtype, method)
+        plan, contestants = enter_decode(case, device, method.batch_invariant)
+        # Before the race, which then checks the plan that this leaves.
+        planning = planning_seconds(plan, case.batch, device, case.cu_seqlens_q)
+        page_size, stats = case.forest.page_tokens, plan.stats
+
     left_out = {}
-    if method.with_peers and workload.features.is_plain:
-        from trunkline.bench.peers import enter_peer
+    entries = _peers(case, device) if method.with_peers else {}
+    for name, entry in (entries | _interfaces(method.interfaces, case, device)).items():
+        try:
+            contestants[name] = entry()
+        except CannotRun as reason:
+            left_out[name] = str(reason)
 
-        shares = case.forest.distinct_tokens < case.forest.total_tokens
-        for name in (PER_REQUEST, CASCADE) if shares else (PER_REQUEST,):
-            try:
-                contestants[name] = enter_peer(name, case, device)
-            except CannotRun as reason:
-                left_out[name] = str(reason)
-
-    timings, limits = _race_with_limits(case, contestants, device, method.dtype, method.rounds)
-    stats = plan.stats
+    trials: list[Limits] = []
+    timings = race(
+        case, contestants, method.rounds, lambda: trials.append(device.try_limits(case.dtype))
+    )
+    limits = Limits.best(trials)
     return Result(
         name=workload.name,
         suite=workload.suite,
-        requests=case.forest.requests,
-        page_size=case.forest.page_tokens,
+        requests=len(workload.requests),
+        page_size=page_size,
         distinct_kv_bytes=case.distinct_kv_bytes,
         least_bytes=case.least_bytes,
-        kv_bytes_read=stats.kv_bytes_read,
-        kv_bytes_saved=stats.kv_bytes_saved,
-        workspace_bytes=stats.workspace_bytes,
+        kv_bytes_read=stats.kv_bytes_read if stats else case.distinct_kv_bytes,
+        kv_bytes_saved=stats.kv_bytes_saved if stats else 0,
+        workspace_bytes=stats.workspace_bytes if stats else None,
         flops=case.flops,
         limits=limits,
         floor_seconds=limits.floor(case.least_bytes, case.flops),
         planning_seconds=planning,
         timings=timings,
-        peers_left_out=left_out,
+        left_out=left_out,
     )
 
 
-def _measure_prefill(workload: Workload, device: BenchDevice, method: Method) -> Result:
+def _peers(case: Decode | Prefill, device: BenchDevice) -> Entries:
+    from trunkline.bench.decode_peers import enter_peer
+    from trunkline.bench.prefill_peer import enter_prefill_peer
+
+    if not case.features.has_peer:
+        return {}
+    if isinstance(case, Prefill):
+        return {PER_REQUEST: partial(enter_prefill_peer, case, device)}
+    names = (PER_REQUEST, CASCADE) if case.forest.shares else (PER_REQUEST,)
+    return {name: partial(enter_peer, name, case, device) for name in names}
+
+
+def _interfaces(names: Sequence[str], case: Decode | Prefill, device: BenchDevice) -> Entries:
+    if not names:
+        return {}
+    from trunkline.bench.interfaces import able_to_run, enter_interface
+
+    return {name: partial(enter_interface, name, case, device) for name in able_to_run(names, case)}
+
+
+def _prefill_that_fits(workload: Workload, device: BenchDevice, dtype: str) -> Prefill:
     if not device.times_prefill:
         raise CannotRun("only decode is timed on this device")
-    kind = Training if workload.features.backward else Prefill
-    case = kind(workload, method.dtype, device.arrays)
+    case = (Training if workload.features.backward else Prefill)(workload, dtype, device.arrays)
     _require_memory(PREFILL_COPIES * case.least_bytes, device)
-    if isinstance(case, Training):
-        contestants = enter_training(case, device, method.batch_invariant)
-    else:
-        contestants = {OURS: enter_prefill(case, device, method.batch_invariant)}
-    left_out = {}
-    if method.with_peers and workload.features.is_plain and not workload.features.fp8:
-        from trunkline.bench.prefill_peer import enter_prefill_peer
-
-        try:
-            contestants[PER_REQUEST] = enter_prefill_peer(case, device)
-        except CannotRun as reason:
-            left_out[PER_REQUEST] = str(reason)
-
-    timings, limits = _race_with_limits(case, contestants, device, case.dtype, method.rounds)
-    return Result(
-        name=workload.name,
-        suite=workload.suite,
-        requests=case.batch,
-        page_size=None,
-        distinct_kv_bytes=case.distinct_kv_bytes,
-        least_bytes=case.least_bytes,
-        kv_bytes_read=case.distinct_kv_bytes,
-        kv_bytes_saved=0,
-        workspace_bytes=None,
-        flops=case.flops,
-        limits=limits,
-        floor_seconds=limits.floor(case.least_bytes, case.flops),
-        planning_seconds=None,
-        timings=timings,
-        peers_left_out=left_out,
-    )
+    return case
 
 
-def _race_with_limits(
-    case: Checked, contestants: dict[str, Contestant], device: BenchDevice, dtype: str, rounds: int
-) -> tuple[dict[str, Timing], Limits]:
-    trials: list[Limits] = []
-
-    def try_limits() -> None:
-        trials.append(device.try_limits(dtype))
-
-    return race(case, contestants, rounds, after_round=try_limits), Limits.best(trials)
-
-
-def _case_that_fits(workload: Workload, device: BenchDevice, method: Method) -> Case:
-    heads, features, dtype = workload.heads, workload.features, method.dtype
+def _decode_that_fits(
+    workload: Workload, device: BenchDevice, dtype: str, method: Method
+) -> Decode:
+    heads, features = workload.heads, workload.features
     usual = GPU_LATENT_PAGE_TOKENS if heads.latent and device.name != "cpu" else PAGE_TOKENS
     page_tokens = method.page_tokens or workload.page_tokens or usual
     forest = Forest(workload.requests, page_tokens)
     element = DTYPES[dtype].itemsize
     token_bytes = heads.values_per_token * numpy_dtype(FLOAT8 if features.fp8 else dtype).itemsize
     copies = copies_for(forest.seen_tokens(features.reach) * token_bytes, features.most_copies)
+    copies *= 1 + len(method.interfaces)
     # The case itself, which the reference and the peers read, is one more copy.
     needed = (copies + 1) * forest.pages * page_tokens * token_bytes
     # Each copy has an output with sharing and one without.
     row_bytes = (2 * heads.qk_dim + 2 * copies * heads.v_dim) * element + reference_row_bytes(heads)
     needed += forest.requests * features.queries * heads.q_heads * row_bytes
     _require_memory(needed, device)
-    return Case(forest, heads, dtype, device.arrays, features)
+    return Decode(forest, heads, dtype, device.arrays, features)
 
 
 def _require_memory(needed: int, device: BenchDevice) -> None:

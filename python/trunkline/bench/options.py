@@ -4,10 +4,11 @@ import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
-from trunkline.bench.case import DTYPES
 from trunkline.bench.files import UsageError
 from trunkline.bench.forest import PAGE_TOKENS
+from trunkline.bench.race import INTERFACES
 from trunkline.bench.sweep import KINDS
+from trunkline.bench.values import DTYPES
 from trunkline.bench.workloads import Heads
 
 MAX_PAGE_TOKENS = 65_536
@@ -26,6 +27,17 @@ MODEL_DEFAULTS: dict[str, object] = {
     "patience": 120,
 }
 SWEEP_DEFAULTS: dict[str, object] = {"seed": 1, "kind": KINDS, "draw": None}
+THROUGH_HELP = f"also time these interfaces, or all: {', '.join(INTERFACES)}"
+EXCLUDES = {
+    "planning": "plot through",
+    "sweep": "dtype page_size",  # which it draws
+    "draw": "kind",
+    "model": "plot page_size batch_invariant fallback through",
+    "through": "batch_invariant fallback",
+    "saved": "json device dtype threads isa gpu_kernel fallback batch_invariant page_size through "
+    "rounds no_peers",
+}
+"""For an option, those that it would ignore."""
 SCENARIOS = ("doc-qa", "best-of-n", "beams", "unshared", "single")
 
 
@@ -38,6 +50,7 @@ def add_options(parser: ArgumentParser) -> None:
     add("--workloads", type=Path, metavar="FILE", help="take the workloads from this JSON file")
     add("--trace", type=Path, metavar="FILE", help="replay a Mooncake trace (.jsonl or .jsonl.gz)")
     add("--sweep", type=positive, nargs="?", const=60, metavar="N", help="random shapes (N: 60)")
+    add("--saved", type=Path, metavar="FILE", help="report or plot what --json wrote earlier")
     add("--planning", action="store_true", help="measure planning and the overhead of a call")
     add("--model", metavar="NAME", help="time whole generations with this transformers model")
 
@@ -50,6 +63,7 @@ def add_options(parser: ArgumentParser) -> None:
     add("--fallback", action="store_true", help="on the CPU, time the path of other accelerators")
     add("--batch-invariant", action="store_true", help="plan with batch_invariant=True")
     add("--page-size", type=_page, metavar="N", help="tokens per page (default: the workload's)")
+    add("--through", nargs="*", choices=INTERFACES, metavar="NAME", help=THROUGH_HELP)
     add("--rounds", type=positive, metavar="N", help="turns each (default: 7; sweep: 2; model: 1)")
     add("--no-peers", action="store_true", help="leave PyTorch's kernels, or the baselines, out")
 
@@ -84,31 +98,30 @@ def settle(options: Namespace) -> None:
         "--sweep": options.sweep,
         "--planning": options.planning,
         "--model": options.model,
-        "a choice of workloads": (options.names and not options.model)
+        "--saved": options.saved,
+        "a choice of workloads": (options.names and not (options.model or options.saved))
         or options.suite
         or options.workloads,
     }
     if len(chosen := [mode for mode, given in modes.items() if given]) > 1:
         raise UsageError(f"{chosen[0]} cannot be combined with {chosen[1]}")
-    if options.planning and options.plot:
-        raise UsageError("--planning has nothing to plot")
+    for name, others in EXCLUDES.items():
+        for other in others.split():
+            if _is_given(options, name) and _is_given(options, other):
+                raise UsageError(f"{_flag(other)} cannot be combined with {_flag(name)}")
     if options.gpu_kernel and options.device == "cpu":
         raise UsageError("--gpu-kernel cannot be combined with --device cpu")
     if options.fallback and (options.gpu_kernel or options.device not in (None, "cpu")):
         raise UsageError("--fallback is timed only on the CPU")
     if options.gpu_kernel:
         options.device = options.device or "cuda"
-    if options.sweep and (options.dtype or options.page_size):
-        raise UsageError("--sweep draws dtypes and page sizes itself, and takes neither option")
-    if options.draw and options.kind:
-        raise UsageError("--draw cannot be combined with --kind")
     of_modes = {"--trace": TRACE_DEFAULTS, "--model": MODEL_DEFAULTS, "--sweep": SWEEP_DEFAULTS}
     for mode, defaults in of_modes.items():
         for name, default in defaults.items():
             if getattr(options, name) is None:
                 setattr(options, name, default)
             elif not modes[mode]:
-                raise UsageError(f"--{name.replace('_', '-')} needs {mode}")
+                raise UsageError(f"{_flag(name)} needs {mode}")
     if options.model:
         _settle_model(options)
     else:
@@ -120,11 +133,16 @@ def settle(options: Namespace) -> None:
         )
 
 
+def _is_given(options: Namespace, name: str) -> bool:
+    return getattr(options, name) not in (None, False)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def _settle_model(options: Namespace) -> None:
     options.rounds = options.rounds or 1
-    for name in ("plot", "page_size", "batch_invariant", "fallback"):
-        if getattr(options, name):
-            raise UsageError(f"--{name.replace('_', '-')} cannot be combined with --model")
     for name in options.names:
         if name not in SCENARIOS:
             raise UsageError(f"no scenario is named {name!r}; try {', '.join(SCENARIOS)}")

@@ -8,9 +8,9 @@ import numpy as np
 
 import trunkline as tl
 from trunkline.bench.arrays import Array
-from trunkline.bench.case import DTYPES
 from trunkline.bench.devices import BenchDevice, Call, Device, clock
 from trunkline.bench.forest import PAGE_TOKENS, Forest
+from trunkline.bench.values import DTYPES
 from trunkline.bench.workloads import Heads, requests_of
 
 BATCHES = {

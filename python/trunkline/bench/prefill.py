@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 import trunkline as tl
-from trunkline._arrays import numpy_dtype
+from trunkline._arrays import FLOAT8, numpy_dtype
 from trunkline.bench.arrays import Array, Arrays
-from trunkline.bench.case import DTYPES, FLOAT8, flops, noise, worst_error
 from trunkline.bench.devices import Device
-from trunkline.bench.race import CannotRun, Contestant
+from trunkline.bench.race import OURS, Contestant, refusals
 from trunkline.bench.scoring import Scoring
+from trunkline.bench.values import DTYPES, noise, worst_error
 from trunkline.bench.workloads import Workload
 
 CHECKED_POSITIONS = 24  # all of them would cost several times the timed call
@@ -45,8 +45,13 @@ class Prefill:
 
     @property
     def flops(self) -> int:
-        positions = np.arange(self.tokens)
-        return self.batch * flops(self.heads, self.features, positions, np.array(self.tokens))
+        keys = self.features.keys_seen(np.arange(self.tokens), np.array(self.tokens))
+        return self.batch * keys * self.heads.flops_per_key
+
+    @cached_property
+    def kernel(self) -> str:
+        with refusals():
+            return tl.plan(*self.layer, None, None).stats.kernel
 
     @property
     def options(self) -> dict[str, Any]:
@@ -81,7 +86,7 @@ class Prefill:
         return worst_error(self.arrays.fp64(out[:, self._checked]), self.reference)
 
 
-def enter_prefill(case: Prefill, device: Device, batch_invariant: bool) -> Contestant:
+def enter_prefill(case: Prefill, device: Device, batch_invariant: bool) -> dict[str, Contestant]:
     attend = partial(
         tl.attention,
         *case.layer,
@@ -89,8 +94,4 @@ def enter_prefill(case: Prefill, device: Device, batch_invariant: bool) -> Conte
         batch_invariant=batch_invariant,
         out=case.arrays.full(case.out_shape, np.nan, DTYPES[case.out_dtype]),
     )
-    try:
-        kernel = tl.plan(*case.layer, None, None).stats.kernel
-    except (ValueError, TypeError) as error:
-        raise CannotRun(str(error)) from None
-    return Contestant(device.sweep_long(attend), device.fetch, case.dtype, kernel)
+    return {OURS: Contestant(device.sweep_long(attend), device.fetch, case.dtype, case.kernel)}

@@ -1,6 +1,5 @@
 """PyTorch's `scaled_dot_product_attention` at its best, on head-major sequences."""
 
-from collections.abc import Callable
 from functools import partial
 from itertools import product
 from typing import Any
@@ -9,13 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from trunkline.bench.case import DTYPES
 from trunkline.bench.devices import Device
-from trunkline.bench.peers import fastest
 from trunkline.bench.prefill import Prefill
-from trunkline.bench.race import CannotRun, Contestant
-from trunkline.bench.torch_gpu import as_tensor
+from trunkline.bench.race import CannotRun, Contestant, fastest
+from trunkline.bench.tensors import as_tensor, with_backward
 from trunkline.bench.training import Training
+from trunkline.bench.values import DTYPES
 
 CPU_TRIAL_TOKENS = 512  # a slow form takes most of a minute for a long sequence
 BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
@@ -33,7 +31,7 @@ def enter_prefill_peer(case: Prefill, device: Device) -> Contestant:
     def fetch(out: Tensor | tuple[Tensor, ...]) -> object:
         if isinstance(out, tuple):
             return [fetch(gradient) for gradient in out]
-        return out.transpose(1, 2).float().numpy() if on_cpu else out.transpose(1, 2)
+        return case.arrays.from_tensor(out.transpose(1, 2))
 
     kernel = best.backend + (", KV repeated" if best.repeats > 1 else "")
     return Contestant(whole.sweep, fetch, best.dtype, kernel)
@@ -67,17 +65,11 @@ class _Form:
             def forward() -> Tensor:
                 return attend(inputs[0], *map(repeated, inputs[1:]))
 
-            self.sweep = device.sweep_long(_step(forward, inputs, d_out, case.features.forward))
+            self.sweep = device.sweep_long(
+                with_backward(forward, inputs, d_out, case.features.forward)
+            )
         else:
             self.sweep = device.sweep_long(partial(attend, q, repeated(k), repeated(v)))
-
-
-def _step(
-    forward: Callable[[], Tensor], inputs: list[Tensor], d_out: Tensor, times_forward: bool
-) -> Callable[[], tuple[Tensor, ...]]:
-    if times_forward:
-        return lambda: torch.autograd.grad(forward(), inputs, d_out)
-    return partial(torch.autograd.grad, forward(), inputs, d_out, retain_graph=True)
 
 
 def _head_major(array: Tensor, dtype: str) -> Tensor:

@@ -1,34 +1,52 @@
 """Times contestants in turn, and checks all that they return."""
 
+import math
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from itertools import cycle
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
-import numpy as np
-
-import trunkline as tl
 from trunkline.bench.arrays import Array
-from trunkline.bench.case import DTYPES, TOLERANCES, Case
-from trunkline.bench.devices import Cpu, Device, Sweep, copies_for
-from trunkline.bench.forest import PAGE_TOKENS
-from trunkline.bench.workloads import Heads
+from trunkline.bench.devices import Sweep
+from trunkline.bench.values import TOLERANCES
 
 OURS, UNSHARED, PER_REQUEST, CASCADE = "trunkline", "share=False", "per request", "cascade"
 DETERMINISTIC = "deterministic"
 PEERS = (PER_REQUEST, CASCADE)
+INTERFACES = (
+    "one-call",
+    "flash_attn",
+    "flash_attn-varlen",
+    "flash_attn_3",
+    "flash_attn_3-varlen",
+    "flash_mla",
+    "flashinfer",
+    "vllm_cpu",
+    "transformers",
+)
 PUBLIC_ATTENTION = "scaled_dot_product_attention"
 
 # New threads can start on one core, and the system takes a while to spread them.
 WARM_UP_SECONDS = 0.25
+# A first turn this many times slower than the best is not down to set-up, and gets no second.
+HOPELESS, SET_UP_SECONDS = 3, 0.01
 
 
 class CannotRun(Exception):
-    """A workload or a peer is left out, for the reason in the message."""
+    """A workload or a contestant is left out, for the reason in the message."""
+
+
+@contextmanager
+def refusals() -> Iterator[None]:
+    """What trunkline refuses cannot run."""
+    try:
+        yield
+    except (ValueError, TypeError, NotImplementedError) as error:
+        raise CannotRun(str(error)) from None
 
 
 class Checked(Protocol):
@@ -56,64 +74,6 @@ class Timing:
     correct: bool
     dtype: str
     kernel: str
-
-
-def require_supported(heads: Heads, dtype: str, device: Device) -> None:
-    """Asks the library. An empty batch goes first, since it takes no memory at any head shape."""
-    for place, requests in ((Cpu(), 0), (device, 1)):
-        cache = (requests, PAGE_TOKENS, heads.kv_heads)
-        shapes = (
-            (requests, heads.q_heads, heads.qk_dim),
-            (*cache, heads.qk_dim),
-            (*cache, heads.v_dim),
-        )
-        try:
-            q, k, v = (place.put(np.zeros(shape, DTYPES[dtype]), 1)[0] for shape in shapes)
-            tl.plan(q, k, v, np.zeros((requests, 1), np.int32), np.ones(requests, np.int32))
-        except (ValueError, TypeError) as error:
-            raise CannotRun(str(error)) from None
-
-
-def _put_pages(case: Case, cache: Array, device: Device, copies: int) -> list[Any]:
-    if not case.features.head_major:
-        return device.put(cache, copies)
-    by_head = cache.swapaxes(1, 2)
-    pools = device.put(by_head.reshape(-1), copies)
-    return [pool.reshape(by_head.shape).swapaxes(1, 2) for pool in pools]
-
-
-def enter_trunkline(
-    case: Case, device: Device, batch_invariant: bool = False
-) -> tuple[tl.Plan, dict[str, Contestant]]:
-    """Returns the plan that shares, and trunkline with and without sharing."""
-    copies = copies_for(case.distinct_kv_bytes, case.features.most_copies)
-    (q,), keys = device.put(case.q, 1), _put_pages(case, case.k, device, copies)
-    if case.heads.latent:
-        values = [k[..., : case.heads.v_dim] for k in keys]
-    else:
-        values = _put_pages(case, case.v, device, copies)
-    plans, contestants = {}, {}
-    for name, share in {OURS: True, UNSHARED: False}.items():
-        try:
-            plans[name] = plan = tl.plan(
-                q,
-                keys[0],
-                values[0],
-                *case.batch,
-                cu_seqlens_q=case.cu_seqlens_q,
-                causal=case.features.causal,
-                window=case.features.bounds,
-                share=share,
-                batch_invariant=batch_invariant,
-            )
-        except (ValueError, TypeError) as error:
-            raise CannotRun(str(error)) from None
-        outs = device.put(case.arrays.full(case.out_shape, np.nan, DTYPES[case.dtype]), copies)
-        layers = zip(keys, values, outs, strict=True)
-        run = partial(plan.run, **case.scoring.options)
-        sweep = device.sweep([partial(run, q, k, v, out=out) for k, v, out in layers])
-        contestants[name] = Contestant(sweep, device.fetch, case.dtype, plan.stats.kernel)
-    return plans[OURS], contestants
 
 
 def race(
@@ -153,3 +113,30 @@ def race(
         )
         for name, contestant in contestants.items()
     }
+
+
+class _Timed(Protocol):
+    @property
+    def sweep(self) -> Sweep: ...
+
+
+Form = TypeVar("Form", bound=_Timed)
+
+
+def fastest(builders: Sequence[Callable[[], Form]]) -> Form:
+    """Tries each form that can be built, holding no more than two at a time."""
+    reasons, best, least = [], None, math.inf
+    for build in builders:
+        try:
+            form = build()
+            seconds = form.sweep()[0]
+            if seconds < HOPELESS * least + SET_UP_SECONDS:
+                seconds = min(seconds, form.sweep()[0])
+            if seconds < least:
+                best, least = form, seconds
+            del form
+        except (CannotRun, RuntimeError) as error:
+            reasons.append(str(error).partition("\n")[0])
+    if best is None:
+        raise CannotRun(reasons[0])
+    return best

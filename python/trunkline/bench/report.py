@@ -4,12 +4,12 @@ import statistics
 from collections.abc import Sequence
 
 from trunkline.bench.devices import Limits
-from trunkline.bench.measure import Result
-from trunkline.bench.race import DETERMINISTIC, OURS, PEERS, PUBLIC_ATTENTION, UNSHARED
+from trunkline.bench.race import DETERMINISTIC, INTERFACES, OURS, PEERS, PUBLIC_ATTENTION, UNSHARED
+from trunkline.bench.result import Result
 
 WORST_SHOWN = 10
 SHORTEST_SECONDS = 50e-6  # below this, a call's fixed cost hides its kernel
-CONTESTANTS = (OURS, UNSHARED, DETERMINISTIC, *PEERS)
+CONTESTANTS = (OURS, UNSHARED, DETERMINISTIC, *PEERS, *INTERFACES)
 RATIO_TITLES = {
     "to_floor": ("time /", "floor"),
     "over_unshared": ("gain over", UNSHARED),
@@ -61,10 +61,14 @@ def worst_ratios(results: Sequence[Result]) -> dict[str, float]:
     }
 
 
+def sections(results: Sequence[Result]) -> list[str]:
+    parts = (times_table, ratios_table, interfaces_table, footnotes)
+    return [text for part in parts if results and (text := part(results))]
+
+
 def times_table(results: Sequence[Result]) -> str:
     names = [name for name in CONTESTANTS if any(name in result.timings for result in results)]
-    titles = [f"torch {name}" if name in PEERS else name for name in names]
-    rows = [["time per layer", "batch", "floor", *titles, "planning"]]
+    rows = [["time per layer", "batch", "floor", *map(_title, names), "planning"]]
     for result in results:
         times = [_time_cell(result, name) for name in names]
         floor = duration(result.floor_seconds)
@@ -89,6 +93,21 @@ def ratios_table(results: Sequence[Result]) -> str:
             rows.append([f"geometric mean, {suite}", "", *cells(geometric_means(members))])
             rows.append([f"worst, {suite}", "", *cells(worst_ratios(members))])
     return table(rows)
+
+
+def interfaces_table(results: Sequence[Result]) -> str:
+    """Each interface's time beside that of trunkline's own column. Empty if there is none."""
+    rows = [["interface", "workloads", "median added", "median ratio", "worst ratio", "on"]]
+    for name in INTERFACES:
+        times = [(r.seconds(name), r.seconds(OURS), r.name) for r in results]
+        if pairs := [(it, ours, on) for it, ours, on in times if it and ours]:
+            added = statistics.median(it - ours for it, ours, _ in pairs)
+            ratio = statistics.median(it / ours for it, ours, _ in pairs)
+            worst, on = max((it / ours, on) for it, ours, on in pairs)
+            rows.append(
+                [name, str(len(pairs)), duration(added), f"{ratio:.2f}x", f"{worst:.2f}x", on]
+            )
+    return table(rows) if rows[1:] else ""
 
 
 def worst_tables(results: Sequence[Result]) -> list[str]:
@@ -125,8 +144,8 @@ def footnotes(results: Sequence[Result]) -> str:
     ]
     wrong = []
     for result in results:
-        for name, reason in result.peers_left_out.items():
-            lines.append(f"{result.name}: torch {name} is left out: {reason}")
+        for name, reason in result.left_out.items():
+            lines.append(f"{result.name}: {_title(name)} is left out: {reason}")
         for name, timing in result.timings.items():
             if timing.kernel == PUBLIC_ATTENTION:
                 lines.append(
@@ -137,6 +156,10 @@ def footnotes(results: Sequence[Result]) -> str:
     worst = max(timing.error for result in results for timing in result.timings.values())
     verdict = wrong or [f"Every timed output matches fp64 (worst relative error {worst:.1e})."]
     return "\n".join(lines + verdict)
+
+
+def _title(contestant: str) -> str:
+    return f"torch {contestant}" if contestant in PEERS else contestant
 
 
 def _time_cell(result: Result, name: str) -> str:

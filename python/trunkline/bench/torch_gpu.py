@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 
 import trunkline as tl
+from trunkline._arrays import FLOAT8
 from trunkline._collection import without_collection
-from trunkline.bench.arrays import Array, Arrays, HostArray
-from trunkline.bench.case import FLOAT8
+from trunkline.bench.arrays import Array, HostArray
 from trunkline.bench.devices import BenchDevice, Call, Gpu, Limits, Sweep
+from trunkline.bench.tensors import TorchArrays, as_tensor
 
 HOPPER_ATTENTION_FLOPS = 650e12
 HOPPER_SMS = 132  # the H100 SXM and the H200; cut-down parts cannot reach that peak
@@ -23,35 +23,6 @@ STREAM_BYTES = 2**30
 PRODUCT_SIZE = 4096
 
 cuda: Any = torch.cuda  # its graphs and events have no annotations
-
-
-def as_tensor(array: Array) -> torch.Tensor:
-    """Goes by way of bytes, since PyTorch does not know NumPy's bfloat16."""
-    if isinstance(array, torch.Tensor):
-        return array
-    return torch.from_numpy(array.view(np.uint8)).view(getattr(torch, array.dtype.name))
-
-
-class TorchArrays(Arrays):
-    """Keeps a case on the GPU, where filling and checking gigabytes takes no time to speak of."""
-
-    def __init__(self, device: str) -> None:
-        self._device = device
-
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        return torch.empty(shape, dtype=getattr(torch, dtype.name), device=self._device)
-
-    def adopt(self, array: HostArray) -> Array:
-        return as_tensor(array).to(self._device)
-
-    def fp64(self, array: Array) -> Array:
-        return array.double()
-
-    def exp(self, array: Array) -> Array:
-        return array.exp()
-
-    def tanh(self, array: Array) -> Array:
-        return array.tanh()
 
 
 def _time_with_events(launch: Callable[[], list[Any]], calls: int) -> tuple[float, list[Any]]:

@@ -7,10 +7,10 @@ import numpy as np
 
 import trunkline as tl
 from trunkline.bench.arrays import Array, Arrays
-from trunkline.bench.case import DTYPES, noise
 from trunkline.bench.devices import Device
 from trunkline.bench.prefill import Prefill
-from trunkline.bench.race import DETERMINISTIC, OURS, CannotRun, Contestant
+from trunkline.bench.race import DETERMINISTIC, OURS, Contestant, refusals
+from trunkline.bench.values import DTYPES, noise
 from trunkline.bench.workloads import Workload
 
 BLOCK_TOKENS = 256  # of the reference's scores, and of the check: one token's gradient may be 0
@@ -90,22 +90,21 @@ def _worst_block(gradient: Array, expected: Array) -> float:
 
 def enter_training(case: Training, device: Device, batch_invariant: bool) -> dict[str, Contestant]:
     """On a GPU also with `deterministic`, which the CPU always is."""
-    layer = case.layer
-    forward = partial(tl.attention, *layer, **case.options, return_lse=True)
+    layer, options = case.layer, case.options
+    forward = partial(tl.attention, *layer, **options, batch_invariant=batch_invariant)
 
     def step(deterministic: bool) -> tuple[Array, ...]:
-        out, lse = forward(batch_invariant=batch_invariant) if case.features.forward else state
-        options = case.options | {"deterministic": deterministic}
-        return tl.attention_backward(*layer, out, lse, case.d_out, **options)[:3]
+        out, lse = forward(return_lse=True) if case.features.forward else state
+        return tl.attention_backward(
+            *layer, out, lse, case.d_out, deterministic=deterministic, **options
+        )[:3]
 
-    try:
-        kernel, state = tl.plan(*layer, None, None).stats.kernel, forward()
+    with refusals():
+        state = forward(return_lse=True)
         step(False)
-    except (ValueError, TypeError) as error:
-        raise CannotRun(str(error)) from None
 
     def enter(deterministic: bool) -> Contestant:
         sweep = device.sweep_long(partial(step, deterministic))
-        return Contestant(sweep, lambda out: [*map(device.fetch, out)], case.dtype, kernel)
+        return Contestant(sweep, lambda out: [*map(device.fetch, out)], case.dtype, case.kernel)
 
     return {OURS: enter(False)} | ({} if device.name == "cpu" else {DETERMINISTIC: enter(True)})

@@ -6,6 +6,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from trunkline.bench.arrays import HostArray
 from trunkline.bench.files import UsageError, field, parse_json, quote, read_text, whole
 from trunkline.bench.forest import Block, Request
 
@@ -25,6 +28,11 @@ class Heads:
     @property
     def values_per_token(self) -> int:
         return self.kv_heads * (self.qk_dim if self.latent else self.qk_dim + self.v_dim)
+
+    @property
+    def flops_per_key(self) -> int:
+        """For one query token."""
+        return 2 * self.q_heads * (self.qk_dim + self.v_dim)
 
     def __str__(self) -> str:
         return f"{self.q_heads} query heads over {self.kv_heads} KV heads of {self.qk_dim}"
@@ -64,9 +72,18 @@ class Features:
         return self.window and self.window + self.queries - 1
 
     @property
-    def is_plain(self) -> bool:
+    def has_peer(self) -> bool:
         """Whether PyTorch's fused kernels compute the same."""
-        return not (self.window or self.softcap or self.alibi or self.sinks or self.queries > 1)
+        is_masked = self.window or self.queries > 1
+        return not (
+            is_masked or self.softcap or self.alibi or self.sinks or (self.fp8 and self.prefill)
+        )
+
+    def keys_seen(self, positions: HostArray, lengths: HostArray) -> int:
+        """By all the queries at `positions` in sequences of `lengths`."""
+        end = np.where(self.causal, positions + 1, lengths)
+        first = np.maximum(positions + 1 - self.window, 0) if self.window else 0
+        return int((end - first).sum())
 
 
 PLAIN_DECODE = Features()
@@ -126,12 +143,12 @@ def load(path: Path) -> list[Workload]:
 
 def select(workloads: list[Workload], names: list[str], suites: list[str]) -> list[Workload]:
     """Those that are named or in a named suite, in the file's order."""
-    _require_known("workload", names, [workload.name for workload in workloads])
-    _require_known("suite", suites, [workload.suite for workload in workloads])
+    require_known("workload", names, [workload.name for workload in workloads])
+    require_known("suite", suites, [workload.suite for workload in workloads])
     return [w for w in workloads if w.name in names or w.suite in suites]
 
 
-def _require_known(kind: str, wanted: Sequence[str], known: Sequence[str]) -> None:
+def require_known(kind: str, wanted: Sequence[str], known: Sequence[str]) -> None:
     for name in wanted:
         if name not in known:
             raise UsageError(f"no {kind} is named {name!r}; try {', '.join(dict.fromkeys(known))}")

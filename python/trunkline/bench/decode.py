@@ -1,32 +1,23 @@
-"""A forest filled with random values, and the fp64 answer that every output is held to."""
+"""Decode through a plan: a forest filled with random values, and its fp64 answer."""
 
 import math
-from functools import cache, cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from trunkline._arrays import FLOAT8 as FLOAT8
-from trunkline._arrays import numpy_dtype
-from trunkline.bench.arrays import NUMPY, Array, Arrays, HostArray
-from trunkline.bench.forest import Forest, Node
+import trunkline as tl
+from trunkline._arrays import FLOAT8, numpy_dtype
+from trunkline.bench.arrays import NUMPY, Array, Arrays
+from trunkline.bench.devices import Cpu, Device, copies_for
+from trunkline.bench.forest import PAGE_TOKENS, Forest, Node
+from trunkline.bench.race import OURS, UNSHARED, Contestant, refusals
 from trunkline.bench.scoring import Scoring
+from trunkline.bench.values import DTYPES, noise, worst_error
 from trunkline.bench.workloads import PLAIN_DECODE, Features, Heads
 
-DTYPES = {name: numpy_dtype(name) for name in ("bfloat16", "float16", "float32")}
-# A few times what rounding costs, and less than losing one page in a thousand would. FP8 tensor
-# cores take weights of four bits, whose rounding alone costs up to 3.6%.
-TOLERANCES = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 5e-5, FLOAT8: 6e-2}
 REFERENCE_CHUNK_TOKENS = 256
-NOISE_PERIOD = 1_000_003
 ALL = slice(None)
-
-
-def worst_error(out: Array, reference: Array) -> float:
-    """The relative L2 error of the worst token of [..., heads, dim]; infinite if any is NaN."""
-    wrong = ((out - reference) ** 2).sum((-2, -1))
-    worst = math.sqrt((wrong / (reference**2).sum((-2, -1))).max())
-    return math.inf if math.isnan(worst) else worst
 
 
 def reference_row_bytes(heads: Heads) -> int:
@@ -34,28 +25,7 @@ def reference_row_bytes(heads: Heads) -> int:
     return 8 * (2 * heads.qk_dim + 3 * heads.v_dim + 3 * REFERENCE_CHUNK_TOKENS)
 
 
-def noise(arrays: Arrays, shape: tuple[int, ...], dtype: np.dtype[Any], seed: int) -> Array:
-    """Normal values that repeat, which is far quicker. A prime period keeps tokens distinct."""
-    array, count = arrays.empty(shape, dtype), math.prod(shape)
-    flat, values = array.reshape(-1), arrays.adopt(_normal(dtype, seed)[:count])
-    for start in range(0, count, NOISE_PERIOD):
-        flat[start : start + NOISE_PERIOD] = values[: count - start]
-    return array
-
-
-@cache
-def _normal(dtype: np.dtype[Any], seed: int) -> HostArray:
-    return np.random.default_rng(seed).standard_normal(NOISE_PERIOD, np.float32).astype(dtype)
-
-
-def flops(heads: Heads, features: Features, positions: HostArray, lengths: HostArray) -> int:
-    """Of queries at `positions` in sequences of `lengths`."""
-    end = positions + 1 if features.causal else lengths + 0 * positions
-    first = np.maximum(positions + 1 - features.window, 0) if features.window else 0
-    return 2 * heads.q_heads * (heads.qk_dim + heads.v_dim) * int((end - first).sum())
-
-
-class Case:
+class Decode:
     def __init__(
         self,
         forest: Forest,
@@ -86,7 +56,23 @@ class Case:
             self.distinct_kv_bytes + self.q.nbytes + math.prod(self.out_shape) * element.itemsize
         )
         lengths = self.paging.seq_lens[:, None]
-        self.flops = flops(heads, features, lengths + np.arange(-features.queries, 0), lengths)
+        positions = lengths + np.arange(-features.queries, 0)
+        self.flops = heads.flops_per_key * features.keys_seen(positions, lengths)
+
+    def put_layers(self, device: Device) -> list[tuple[Any, Any]]:
+        """The copies of K and V that a contestant rotates through."""
+        copies = copies_for(self.distinct_kv_bytes, self.features.most_copies)
+
+        def put(pages: Array) -> list[Any]:
+            if not self.features.head_major:
+                return device.put(pages, copies)
+            by_head = pages.swapaxes(1, 2)
+            pools = device.put(by_head.reshape(-1), copies)
+            return [pool.reshape(by_head.shape).swapaxes(1, 2) for pool in pools]
+
+        if self.heads.latent:
+            return [(k, k[..., : self.heads.v_dim]) for k in put(self.k)]
+        return list(zip(put(self.k), put(self.v), strict=True))
 
     def gather(self, cache: Array, node: Node, start: int = 0, limit: int = 2**62) -> Array:
         """Up to `limit` of a node's tokens, from `start`, as [tokens, kv_heads, dim]."""
@@ -130,3 +116,45 @@ class Case:
 
     def error(self, out: Array) -> float:
         return worst_error(self.arrays.fp64(out), self.reference)
+
+
+def enter_decode(
+    case: Decode, device: Device, batch_invariant: bool = False
+) -> tuple[tl.Plan, dict[str, Contestant]]:
+    """Returns the plan that shares, and trunkline with and without sharing."""
+    (q,), layers = device.put(case.q, 1), case.put_layers(device)
+    plans, contestants = {}, {}
+    for name, share in {OURS: True, UNSHARED: False}.items():
+        with refusals():
+            plans[name] = plan = tl.plan(
+                q,
+                *layers[0],
+                *case.batch,
+                cu_seqlens_q=case.cu_seqlens_q,
+                causal=case.features.causal,
+                window=case.features.bounds,
+                share=share,
+                batch_invariant=batch_invariant,
+            )
+        outs = device.put(case.arrays.full(case.out_shape, np.nan, DTYPES[case.dtype]), len(layers))
+        calls = [
+            partial(plan.run, q, *layer, out=out, **case.scoring.options)
+            for layer, out in zip(layers, outs, strict=True)
+        ]
+        sweep = device.sweep(calls)
+        contestants[name] = Contestant(sweep, device.fetch, case.dtype, plan.stats.kernel)
+    return plans[OURS], contestants
+
+
+def require_supported(heads: Heads, dtype: str, device: Device) -> None:
+    """Asks the library. An empty batch goes first, since it takes no memory at any head shape."""
+    for place, requests in ((Cpu(), 0), (device, 1)):
+        cache = (requests, PAGE_TOKENS, heads.kv_heads)
+        shapes = (
+            (requests, heads.q_heads, heads.qk_dim),
+            (*cache, heads.qk_dim),
+            (*cache, heads.v_dim),
+        )
+        with refusals():
+            q, k, v = (place.put(np.zeros(shape, DTYPES[dtype]), 1)[0] for shape in shapes)
+            tl.plan(q, k, v, np.zeros((requests, 1), np.int32), np.ones(requests, np.int32))

@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-from trunkline.bench import devices, race
 from trunkline.bench.files import UsageError
 from trunkline.bench.forest import Forest
 from trunkline.bench.replay import Engine, Replay
@@ -150,9 +149,7 @@ def test_summary_equals_a_count_over_every_step(seed, replay):
     assert run.summary.shared_fraction == pytest.approx(1 - distinct / total)
 
 
-def test_command_states_its_assumptions_and_the_gain(save, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(devices, "ROTATION_BYTES", 100_000)
-    monkeypatch.setattr(race, "WARM_UP_SECONDS", 0)
+def test_command_states_its_assumptions_and_the_gain(save, tmp_path, capsys):
     trace, target = save([*CLEAN, line(1, 10**6, [5])]), tmp_path / "out.json"
     options = ["--memory", "1MiB", "--heads", "4,1,64", "--steps", "2", "--rounds", "1"]
     assert main(["bench", "--trace", str(trace), "--json", str(target), *options]) == 0

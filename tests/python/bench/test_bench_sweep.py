@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from trunkline.bench import devices, race, report, sweep
+from trunkline.bench import devices, report, sweep
 from trunkline.cli import main
 
 
@@ -25,9 +25,7 @@ def test_draws_span_the_stated_ranges():
 @pytest.fixture
 def swept(monkeypatch, tmp_path):
     """Runs a sweep of tiny draws, and returns its results."""
-    monkeypatch.setattr(devices, "ROTATION_BYTES", 10_000)
     monkeypatch.setattr(devices.Cpu, "try_limits", lambda *_: devices.Limits(1e10, 1e11))
-    monkeypatch.setattr(race, "WARM_UP_SECONDS", 0)
     monkeypatch.setattr(sweep, "CPU_BUDGET", replace(sweep.CPU_BUDGET, flops=1e7, values=3e5))
     monkeypatch.setattr(sweep, "LEAST_LOAD", 0.2)
     monkeypatch.setattr(report, "SHORTEST_SECONDS", 0)
@@ -65,7 +63,7 @@ def test_the_report_ends_with_the_worst(swept, capsys):
     ("options", "words"),
     [
         (["--seed", "2"], "--seed needs --sweep"),
-        (["--sweep", "--dtype", "float16"], "draws dtypes"),
+        (["--sweep", "--dtype", "float16"], "--dtype cannot be combined with --sweep"),
         (["--sweep", "--draw", "3", "--kind", "decode"], "cannot be combined"),
         (["--sweep", "--planning"], "cannot be combined"),
     ],

@@ -4,26 +4,24 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from trunkline.bench import torch_kernels
 from trunkline.bench.arrays import Array
-from trunkline.bench.case import DTYPES, Case
+from trunkline.bench.decode import Decode
 from trunkline.bench.devices import Device, Sweep, copies_for
 from trunkline.bench.forest import Node
-from trunkline.bench.race import CASCADE, CannotRun, Contestant
-from trunkline.bench.torch_gpu import as_tensor
+from trunkline.bench.race import CASCADE, CannotRun, Contestant, fastest
+from trunkline.bench.tensors import as_tensor
 from trunkline.bench.torch_kernels import Attend, Kernel, State
+from trunkline.bench.values import DTYPES
 
 # Leaves room for trunkline's cache, the other peer, and a second form of this one on trial.
 SHARE_OF_MEMORY = 0.2
 # A kernel that needs more calls than this for a level cannot beat one that needs a single call.
 MAX_CALLS_ON_TRIAL = 8
-# A first turn this many times slower than the best is not down to set-up, and gets no second.
-HOPELESS, SET_UP_SECONDS = 3, 0.01
 
 
 @dataclass(frozen=True)
@@ -34,15 +32,7 @@ class Level:
     kernel: str
 
 
-class _Timed(Protocol):
-    @property
-    def sweep(self) -> Sweep: ...
-
-
-Form = TypeVar("Form", bound=_Timed)
-
-
-def enter_peer(name: str, case: Case, device: Device) -> Contestant:
+def enter_peer(name: str, case: Decode, device: Device) -> Contestant:
     if name == CASCADE:
         levels, sources = case.forest.levels(), {node: [node] for node in case.forest.nodes}
     else:
@@ -61,30 +51,11 @@ def enter_peer(name: str, case: Case, device: Device) -> Contestant:
     return fastest([partial(peer.enter, levels, [torch_kernels.PUBLIC_KERNEL]) for peer in peers])
 
 
-def fastest(builders: Sequence[Callable[[], Form]]) -> Form:
-    """Tries each form that can be built, holding no more than two at a time."""
-    reasons, best, least = [], None, math.inf
-    for build in builders:
-        try:
-            form = build()
-            seconds = form.sweep()[0]
-            if seconds < HOPELESS * least + SET_UP_SECONDS:
-                seconds = min(seconds, form.sweep()[0])
-            if seconds < least:
-                best, least = form, seconds
-            del form
-        except (CannotRun, RuntimeError) as error:
-            reasons.append(str(error).partition("\n")[0])
-    if best is None:
-        raise CannotRun(reasons[0])
-    return best
-
-
 class _Peer:
     """A peer in one dtype. `sources` maps each range that it attends to onto the forest's nodes."""
 
     def __init__(
-        self, case: Case, device: Device, sources: dict[Node, list[Node]], dtype: str
+        self, case: Decode, device: Device, sources: dict[Node, list[Node]], dtype: str
     ) -> None:
         self.case, self.device, self.sources, self.dtype = case, device, sources, dtype
         heads = case.heads
