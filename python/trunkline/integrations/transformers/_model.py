@@ -101,6 +101,17 @@ class _Known:
 _known: WeakKeyDictionary[nn.Module, _Known] = WeakKeyDictionary()
 
 
+def _attributes_of_modules(model: nn.Module) -> list[dict[str, Any]]:
+    """`model.modules()` takes a millisecond of each call to build names that nobody reads."""
+    found, seen = [vars(model)], {model, None}
+    for attributes in found:
+        for child in attributes["_modules"].values():
+            if child not in seen:
+                seen.add(child)
+                found.append(vars(child))
+    return found
+
+
 class PackedModel:
     def __init__(self, model: Any) -> None:
         _require_plain_decoder(model)
@@ -109,8 +120,8 @@ class PackedModel:
         if self.device.type == "meta":  # offloaded weights, whose hooks move the inputs
             self.device = torch.device("cpu")
         self._keeps_logits = model._supports_logits_to_keep()
-        modules = [vars(module) for module in model.modules()]
-        configs = {id(config): config for config in (each.get("config") for each in modules)}
+        modules = _attributes_of_modules(model)
+        configs = {id(each["config"]): each["config"] for each in modules if "config" in each}
         self._configs = [each for each in configs.values() if isinstance(each, PreTrainedConfig)]
         known = _known.setdefault(model, _Known())
         self._lock = known.lock

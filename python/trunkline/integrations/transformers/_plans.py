@@ -29,12 +29,11 @@ class Plans:
 
     def attend(self, layer: int, pattern: Pattern, q: Tensor, **options: Any) -> Any:
         """With `k` and `v` among the options, it first writes them into the pool."""
-        k_cache, v_cache = self._pool.layers[layer]
+        k_cache, v_cache = self._pool.views(layer)
         shape = self._pool.shapes[layer]
         plan = self._plans.get((shape, pattern))
         if plan is None:
             plan = self._plans[shape, pattern] = tl.plan(
                 q, k_cache, v_cache, **self._batch, **pattern._asdict(), capacity=self._capacity
             )
-        out = q.new_empty((q.shape[0], shape.q_heads, shape.v_dim))  # quicker than in `run`
-        return plan.run(q, k_cache, v_cache, out=out, **options)
+        return plan.run(q, k_cache, v_cache, **options)

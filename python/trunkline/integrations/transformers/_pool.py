@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import trunkline as tl
 from trunkline._paged_cache import Step
@@ -55,7 +56,7 @@ class Pool:
         self._sequences: set[int] = set()
         self.page_bytes = sum(cache.page_bytes for cache in self._caches.values())
         self.peak_pages = self.prefilled_tokens = 0
-        self._take_views()
+        self._views: list[tuple[Tensor, Tensor]] = []
 
     @property
     def pages(self) -> int:
@@ -64,13 +65,15 @@ class Pool:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
 
-    def _take_views(self) -> None:
-        taken: Counter[LayerShape] = Counter()
-        self.layers = []
-        for shape in self.shapes:
-            cache, index = self._caches[shape], taken[shape]
-            self.layers.append((cache.k_cache(index), cache.v_cache(index)))
-            taken[shape] += 1
+    def views(self, layer: int) -> tuple[Tensor, Tensor]:
+        """A layer's K and V, until the pool grows."""
+        if not self._views:
+            taken: Counter[LayerShape] = Counter()
+            for shape in self.shapes:
+                cache, index = self._caches[shape], taken[shape]
+                self._views.append((cache.k_cache(index), cache.v_cache(index)))
+                taken[shape] += 1
+        return self._views[layer]
 
     def _each(self, method: str, *arguments: object) -> Any:
         results = [getattr(cache, method)(*arguments) for cache in self._caches.values()]
@@ -88,7 +91,7 @@ class Pool:
             for shape, cache in self._caches.items():
                 _require_memory(total * cache.page_bytes, shape.device)
                 cache.reserve(total)
-            self._take_views()
+            self._views.clear()
 
     def add(self, tokens: Any) -> int:
         return self._own(self._each("add", tokens))

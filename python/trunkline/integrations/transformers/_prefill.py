@@ -114,10 +114,12 @@ class _Chunk:
         def attend(
             layer: int, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
         ) -> Any:
+            if len(self.seqs) == 1:  # which shares no page that it writes, so one call will do
+                return plans.attend(layer, pattern, q, k=k, v=v, **options)
             if len(sources) > self.size:
                 picks = sources.to(k.device)
                 k, v = k[picks], v[picks]
-            tl.append(k, v, *pool.layers[layer], slots.to(k.device))
+            tl.append(k, v, *pool.views(layer), slots.to(k.device))
             return plans.attend(layer, pattern, q, **options)
 
         pool.prefilled_tokens += self.size
