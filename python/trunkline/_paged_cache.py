@@ -193,9 +193,11 @@ class PagedCache:
         untraced(self._cache.truncate, _integer("sequence", sequence), _integer("length", length))
 
     def free(self, sequence: int) -> None:
+        """Ends a sequence. Its pages return to the pool once no other holds them."""
         untraced(self._cache.free, _integer("sequence", sequence))
 
     def length(self, sequence: int) -> int:
+        """The tokens that a sequence holds."""
         return untraced(self._cache.length, _integer("sequence", sequence))
 
     def gather(self, sequence: int, layer: int = 0) -> tuple[Array, Array]:
@@ -218,7 +220,7 @@ class PagedCache:
 
     def _stream(self) -> int:
         torch = sys.modules.get("torch")
-        if self._gpu is None or torch is None:
+        if self._gpu is None or torch is None or not torch.cuda.is_initialized():
             return 0
         return int(torch.cuda.current_stream(self._gpu).cuda_stream)
 
