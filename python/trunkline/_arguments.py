@@ -2,11 +2,11 @@
 
 The public calls gather their arguments in plain tuples, which cost least:
 
-    layer     q, k_cache, v_cache, q_rope, k_rope_cache
+    layer     as in `LAYER_NAMES`
     tables    as in `BATCH_NAMES`
     choices   causal, window, sink_tokens, attention_chunk, share, num_splits, pack_gqa,
               batch_invariant, sm_margin
-    scoring   scale, softcap, alibi_slopes, sink_logits, tree_mask, q_scale, k_scale, v_scale
+    scoring   as in `SCORING_NAMES`
     new       k, v, k_rope, rotary; or None if no array of them is given
     rotary    rotary_cos, rotary_sin, rotary_interleaved, positions
     dropout   probability, key; or None for none
@@ -18,6 +18,7 @@ from typing import Any, TypeAlias
 
 from trunkline._arrays import (
     KINDS,
+    LISTS,
     Array,
     dtype_of,
     export,
@@ -32,6 +33,17 @@ Group: TypeAlias = tuple[Any, ...]
 Scale: TypeAlias = "float | Array | None"
 """What stored values are multiplied by to give the true ones. None is 1."""
 
+LAYER_NAMES = "q", "k_cache", "v_cache", "q_rope", "k_rope_cache"
+SCORING_NAMES = (
+    "scale",
+    "softcap",
+    "alibi_slopes",
+    "sink_logits",
+    "tree_mask",
+    "q_scale",
+    "k_scale",
+    "v_scale",
+)
 BATCH_NAMES = (
     "block_table",
     "seq_lens",
@@ -56,11 +68,11 @@ def inputs(layer: Group) -> Group:
     """Without appended tokens, whose place is the last."""
     q, k_cache, v_cache, q_rope, k_rope_cache = layer
     return (
-        export("q", q),
-        export("k_cache", k_cache),
-        export("v_cache", v_cache),
-        export_optional("q_rope", q_rope),
-        export_optional("k_rope_cache", k_rope_cache),
+        KINDS[type(q)].export("q", q),
+        KINDS[type(k_cache)].export("k_cache", k_cache),
+        KINDS[type(v_cache)].export("v_cache", v_cache),
+        None if q_rope is None else export("q_rope", q_rope),
+        None if k_rope_cache is None else export("k_rope_cache", k_rope_cache),
         None,
     )
 
@@ -99,14 +111,14 @@ def batch(tables: Group) -> Group:
 
 
 def plan_options(choices: Group, capacity: object, workspace: Array | None) -> Group:
-    return *choices, capacity, export_optional("workspace", workspace)
+    return *choices, capacity, None if workspace is None else export("workspace", workspace)
 
 
 def run_options(scoring: Group) -> Group:
     scale, softcap, alibi_slopes, sink_logits, tree_mask, q_scale, k_scale, v_scale = scoring
     if not (type(scale) in _PLAIN and type(softcap) in _PLAIN):
         # The extension would take a tensor for its value.
-        refuse_gradients(("scale", "softcap"), scoring)
+        refuse_gradients(SCORING_NAMES, scoring)
     if alibi_slopes is sink_logits is tree_mask is q_scale is k_scale is v_scale is None:
         return scoring
     return (
@@ -128,8 +140,8 @@ def append_options(scales: Group, turning: Group) -> Group:
 
 def dropout(probability: float, key: Array) -> Group:
     """One more entry for the run options."""
-    is_pair = isinstance(key, list | tuple)
-    return probability, tuple(key) if is_pair else export("dropout_key", key)
+    refuse_gradients(("dropout",), (probability,))
+    return probability, tuple(key) if isinstance(key, LISTS) else export("dropout_key", key)
 
 
 def export_scale(name: str, scale: Scale) -> object:
@@ -139,7 +151,7 @@ def export_scale(name: str, scale: Scale) -> object:
 
 
 def outputs(out: Array, lse: Array | None) -> Group:
-    return export("out", out), export_optional("lse", lse)
+    return KINDS[type(out)].export("out", out), None if lse is None else export("lse", lse)
 
 
 def stream(like: Array) -> int:

@@ -17,6 +17,7 @@ Array: TypeAlias = Any
 """A PyTorch tensor, a NumPy array, or any other array with DLPack."""
 
 FLOAT8 = "float8_e4m3fn"
+LISTS = list, tuple
 
 # NumPy exports these through no protocol, so they go as unsigned integers.
 _AS_BITS = {"bfloat16": np.uint16, FLOAT8: np.uint8}
@@ -83,6 +84,15 @@ class Kind:
         """A result on the device of `like`."""
         return DeviceArray(shape, dtype, _core.inspect(name, like)[2])
 
+    def empty_output(self, name: str, like: Array, shape: tuple[int, ...]) -> Array:
+        """In the dtype of `like`, or in bfloat16 for FP8."""
+        dtype = self.dtype(name, like)
+        return self.empty(name, like, shape, "bfloat16" if dtype == FLOAT8 else dtype)
+
+    def empty_gradient(self, name: str, array: Array, like: Array) -> Array:
+        """With the shape and dtype of `array`, on the device of `like`."""
+        return self.empty(name, like, shape_of(name, array), dtype_of(name, array))
+
     def finish(self, like: Array, result: Array) -> Array:
         """Turns a result of `empty`, now written, into the caller's kind."""
         if isinstance(like, DeviceArray):
@@ -131,44 +141,62 @@ class _NumPy(_NativeKind):
         return np.empty(shape, numpy_dtype(dtype))
 
 
-def refuse_gradient(torch: Any, name: str) -> None:
-    """For a tensor that requires grad, which is harmless while grad mode is off."""
-    if torch.is_grad_enabled():
-        raise ValueError(
-            f"{name} requires grad, but this call has no backward pass for it. "
-            f"Use torch.no_grad() or torch.inference_mode(), or pass {name}.detach()."
-        )
+def is_traced() -> bool:
+    """Whether torch.compile or torch.export is recording this call. PyTorch must be imported."""
+    try:
+        return bool(sys.modules["torch"].compiler.is_compiling())
+    except AttributeError:  # a PyTorch so old that its tensors are refused
+        return False
 
 
 def refuse_gradients(names: Sequence[str], values: Sequence[object]) -> None:
-    """For numbers, and for an operator, whose kernel runs with grad mode off and so cannot tell."""
+    """For each of the first values that is a tensor whose derivative would be lost."""
     torch = sys.modules.get("torch")
+    if torch is None:
+        return
     for index, name in enumerate(names):
         value = values[index]
-        if torch is not None and isinstance(value, torch.Tensor) and value.requires_grad:
-            refuse_gradient(torch, name)
+        if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires grad, but this call has no backward pass for it. "
+                f"Use torch.no_grad() or torch.inference_mode(), or pass {name}.detach()."
+            )
+    refuse_tangents(names, values)
 
 
-def refuse_tangent(torch: Any, name: str, tensor: Array) -> None:
-    if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
-        raise ValueError(
-            f"{name} has a tangent, but trunkline has no forward-mode differentiation. "
-            f"Differentiate backward, or pass {name}.detach()."
-        )
+def refuse_tangents(names: Sequence[str], values: Sequence[object]) -> None:
+    torch = sys.modules.get("torch")
+    if torch is None or is_traced():
+        return
+    forward_ad = torch.autograd.forward_ad
+    if forward_ad._current_level < 0:  # then no tensor has one, and asking each is slow
+        return
+    for name, value in zip(names, values, strict=False):
+        if isinstance(value, torch.Tensor) and forward_ad.unpack_dual(value).tangent is not None:
+            raise ValueError(
+                f"{name} has a tangent, but trunkline has no forward-mode differentiation. "
+                f"Differentiate backward, or pass {name}.detach()."
+            )
 
 
 class _Torch(_NativeKind):
     def __init__(self, torch: Any) -> None:
+        if torch.__version__ < "2.3":
+            raise ImportError(
+                f"PyTorch is {torch.__version__}, but trunkline needs 2.3 or later for its "
+                "tensors. Upgrade it, or pass NumPy arrays."
+            )
         self._torch = torch
         # Tensor.__dlpack__ is written in Python, and takes ten times as long.
         self._to_dlpack = torch.utils.dlpack.to_dlpack
+        self._is_grad_enabled = torch.is_grad_enabled
         self._forward_ad = torch.autograd.forward_ad
 
     def export(self, name: str, array: Array) -> object:
-        if array.requires_grad:
-            refuse_gradient(self._torch, name)
-        if self._forward_ad._current_level >= 0:
-            refuse_tangent(self._torch, name, array)
+        if (
+            array.requires_grad and self._is_grad_enabled()
+        ) or self._forward_ad._current_level >= 0:
+            refuse_gradients((name,), (array,))
         if array.is_neg():
             raise ValueError(f"{name} is negated lazily. Pass {name}.resolve_neg().")
         try:
@@ -188,7 +216,17 @@ class _Torch(_NativeKind):
         self._torch.autograd.graph.increment_version(array)
 
     def empty(self, name: str, like: Array, shape: tuple[int, ...], dtype: str) -> Array:
-        return like.new_empty(shape, dtype=getattr(self._torch, dtype))
+        return like.new_empty(size=shape, dtype=getattr(self._torch, dtype))
+
+    def empty_output(self, name: str, like: Array, shape: tuple[int, ...]) -> Array:
+        if like.dtype is self._torch.float8_e4m3fn:
+            return self.empty(name, like, shape, "bfloat16")
+        return like.new_empty(size=shape)  # by keyword, PyTorch parses it in half the time
+
+    def empty_gradient(self, name: str, array: Array, like: Array) -> Array:
+        if type(array) is type(like):
+            return array.new_empty(size=array.shape)
+        return super().empty_gradient(name, array, like)
 
     def stream_getter(self, like: Array) -> Callable[[], int]:
         if not like.is_cuda:
@@ -247,11 +285,11 @@ def export_indices(name: str, indices: Array | None) -> object:
     """Like `export_optional`, but small arrays such as lengths may be lists."""
     if indices is None:
         return None
-    if isinstance(indices, list | tuple):
+    if isinstance(indices, LISTS):
         try:
             indices = np.array(indices)
         except ValueError as error:
             raise ValueError(f"{name} has rows of unequal lengths. Pad them with -1.") from error
         if indices.size == 0:
             indices = indices.astype(np.int64)
-    return export(name, indices)
+    return KINDS[type(indices)].export(name, indices)

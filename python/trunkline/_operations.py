@@ -5,10 +5,8 @@ import sys
 import numpy as np
 
 from trunkline._arguments import Scale
-from trunkline._arrays import Array
+from trunkline._arrays import LISTS, Array
 from trunkline._routing import calls_for, is_tensor
-
-_LISTS = list, tuple
 
 
 def merge(outs: Array, lses: Array, *, out: Array | None = None) -> tuple[Array, Array]:
@@ -26,16 +24,17 @@ def merge(outs: Array, lses: Array, *, out: Array | None = None) -> tuple[Array,
     Returns:
         (out [tokens, heads, dim], lse [tokens, heads]).
     """
-    if isinstance(outs, _LISTS) or isinstance(lses, _LISTS):
+    if isinstance(outs, LISTS) or isinstance(lses, LISTS):
         outs, lses = _stacked("outs", outs), _stacked("lses", lses)
-    if getattr(outs, "ndim", None) == 5 and hasattr(lses, "reshape"):
+    # The compiler of PyTorch 2.6 finds no methods with `hasattr`.
+    if getattr(outs, "ndim", None) == 5 and (is_tensor(lses) or hasattr(lses, "reshape")):
         return _merge_sequences(outs, lses, out)
     result, lse = calls_for(outs, (outs, lses)).merge(outs, lses, (out, None, True))
     return result, lse
 
 
 def _stacked(name: str, parts: Array) -> Array:
-    if not isinstance(parts, _LISTS):
+    if not isinstance(parts, LISTS):
         return parts
     library = sys.modules["torch"] if parts and is_tensor(parts[0]) else np
     kind = np.ndarray if library is np else library.Tensor

@@ -1,12 +1,14 @@
 """Plans: made once for a step, and run for each layer."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias, cast
 
 from trunkline import _arguments, _core, _eager
 from trunkline._arguments import Group, Scale, gather_new
-from trunkline._arrays import KINDS, Array, mark_written
-from trunkline._routing import fallback, is_tensor, is_traced, needs_fallback, traced, untraced
+from trunkline._arrays import KINDS, Array, is_traced
+from trunkline._handles import make_handle
+from trunkline._routing import fallback, is_tensor, needs_fallback, traced, untraced
 
 _Capacity: TypeAlias = tuple[int, int] | tuple[int, int, int]
 
@@ -51,34 +53,12 @@ class Plan:
         layer = q, k_cache, v_cache, q_rope, k_rope_cache
         new = gather_new(k, v, k_rope, (rotary_cos, rotary_sin, rotary_interleaved, positions))
         scoring = scale, softcap, alibi_slopes, sink_logits, tree_mask, q_scale, k_scale, v_scale
-        is_recorded = self._handle is not None and is_traced() and is_tensor(q)
-        if (
-            out is not None
-            and not (is_recorded or return_lse or self._is_fallback)
-            and lse is q_rope is k_rope_cache is None
-            and alibi_slopes is sink_logits is tree_mask is q_scale is k_scale is v_scale is None
-        ):
-            # An engine's call for each layer, so the groups of `_arguments` are spelled out.
-            kind = KINDS[type(out)]
-            inputs = (
-                KINDS[type(q)].export("q", q),
-                KINDS[type(k_cache)].export("k_cache", k_cache),
-                KINDS[type(v_cache)].export("v_cache", v_cache),
-                None,
-                None,
-                None if new is None else _arguments.appended(layer, new, out),
-            )
-            self._core.run(inputs, (kind.export("out", out), None), scoring, self._stream())
-            kind.mark_written(out)
-            if new is not None:
-                mark_written(k_cache)
-                mark_written(v_cache)
-            return out
+        results = out, lse, return_lse
         if self._is_fallback:
-            return untraced(self._core.run, layer, new, scoring, (out, lse, return_lse))
-        if is_recorded:
-            return traced().run(self._handle, layer, new, scoring, (out, lse, return_lse))
-        return _eager.run(self._core, self._stream(), layer, new, scoring, (out, lse, return_lse))
+            return untraced(self._core.run, layer, new, scoring, results)
+        if self._handle is not None and is_traced() and is_tensor(q):
+            return traced().run(self._handle, layer, new, scoring, results)
+        return _eager.attend(self._core.run, self._stream(), layer, new, scoring, results)
 
     def update(
         self,
@@ -179,12 +159,9 @@ def _make_plan(layer: Group, tables: Group, options: Group) -> Plan:
     stream = KINDS[type(q)].stream_getter(q)
     inputs, batch = _arguments.inputs(layer), _arguments.batch(tables)
     core = _core.Plan(inputs, batch, _arguments.plan_options(*options), stream())
-    if not is_tensor(q):
-        return Plan(core, stream, None)
-    from trunkline._torch.handles import make_handle
-
     # Traced code cannot make a handle, so any plan that it may meet gets one now.
-    return Plan(core, stream, make_handle(core, stream))
+    handle = make_handle(sys.modules["torch"], core, stream) if is_tensor(q) else None
+    return Plan(core, stream, handle)
 
 
 def workspace_bytes(

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from trunkline import _eager
-from trunkline._arrays import Array
+from trunkline._arrays import Array, is_traced
 
 _Result = TypeVar("_Result")
 
@@ -37,12 +37,6 @@ def needs_fallback(tensor: Array) -> bool:
     # AMD's and MetaX's builds of PyTorch call their devices "cuda" too.
     version = sys.modules["torch"].version
     return bool(version.hip or getattr(version, "maca", None) or "metax" in version.__version__)
-
-
-def is_traced() -> bool:
-    """Whether torch.compile or torch.export is recording this call."""
-    torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_compiling()
 
 
 def is_tensor(array: Array) -> bool:
@@ -73,7 +67,7 @@ def untraced(function: Callable[..., _Result], *arguments: object) -> _Result:
     # Not `is_traced`: Dynamo may run this frame as it is, and still trace those that it calls.
     if "torch._dynamo" not in sys.modules:
         return function(*arguments)
-    from trunkline._torch.graph_break import call_outside_the_graph
+    from trunkline._graph_break import call_outside_the_graph
 
     return cast(_Result, call_outside_the_graph(function, *arguments))
 
@@ -92,4 +86,4 @@ def calls_for(array: Array, learning: tuple[Array, ...] = ()) -> Any:
                 return differentiable()
     if needs_fallback(array):
         return fallback()
-    return traced() if torch.compiler.is_compiling() else _eager
+    return traced() if is_traced() else _eager

@@ -168,13 +168,13 @@ class SequenceCache:
     def _attend(
         self, q: Array, new: Group | None, choices: Group, scoring: Group, results: Group
     ) -> Array:
-        def call(inputs: Group, outputs: Group, run_options: Group) -> None:
+        def call(inputs: Group, outputs: Group, run_options: Group, stream: int) -> None:
             plan_options = _arguments.plan_options(choices, None, None)
-            self._cache.attend(inputs, outputs, plan_options, run_options, _arguments.stream(q))
+            self._cache.attend(inputs, outputs, plan_options, run_options, stream)
 
         layer = q, self._stand_in, self._stand_in, None, None
         with SEQUENCE_NAMES:
-            result = _eager.attend(call, layer, new, scoring, results)
+            result = _eager.attend(call, _arguments.stream(q), layer, new, scoring, results)
         if new is not None:
             self._follow(new[0])
         return result

@@ -193,13 +193,14 @@ def test_merge_ignores_empty_parts():
 
 
 def test_compiled_code_calls_it_outside_the_graph():
-    batch = to_torch(BATCH)
-    plan = tl.plan(*batch)
+    q, k, v, *tables = to_torch(BATCH)
+    plan = tl.plan(q, k, v, *tables)
 
     def layer(q):
-        return plan.run(q + 0, *batch.layer[1:]) + tl.paged_attention(q, *batch[1:])
+        dense = tl.attention(q[None], q[None], q[None])[0]
+        return plan.run(q + 0, k, v) + tl.paged_attention(q, k, v, *tables) + dense
 
-    assert torch.equal(torch.compile(layer, backend="eager")(batch.q), layer(batch.q))
+    assert torch.equal(torch.compile(layer, backend="eager")(q), layer(q))
 
 
 NEW = {"k": torch.zeros(3, 2, 64), "v": torch.zeros(3, 2, 64)}

@@ -1,6 +1,7 @@
 """Autograd through `attention` and `merge`. The C++ tests sweep the kernels' options."""
 
 import runpy
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.utils import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import formula
 import trunkline as tl
@@ -398,11 +400,85 @@ def test_what_has_no_gradient_is_refused_by_the_forward_call(name, changes):
         tl.attention(**{"q": Q, "k": K, "v": V} | changes)
 
 
-@pytest.mark.parametrize("name", ["scale", "softcap"])
-def test_a_paged_call_refuses_a_number_that_requires_grad(name):
-    arguments = *(x.detach() for x in (Q, K, V)), None, None
+def call_by_route(route, **option):
+    layer = q, k, v = [x.detach() for x in (Q, K, V)]
+    tl.force_fallback(route.startswith("fallback"))
+    plan = tl.plan(*layer, None, None)
+    calls = {
+        "attention": partial(tl.attention, *layer),
+        "training": partial(tl.attention, Q, k, v),
+        "backward": partial(tl.attention_backward, *layer, q, q[..., 0].float(), q),
+        "paged": partial(tl.paged_attention, *layer, None, None),
+        "run": partial(plan.run, *layer),
+        "run_into": partial(plan.run, *layer, out=torch.empty_like(q)),
+        "sequence": partial(tl.SequenceCache(2, 32).attend, q[0], k[0], v[0]),
+    }
+    call = calls[route.removeprefix("fallback_").removeprefix("exported_")]
+    if not route.startswith("exported"):
+        return call(**option)
+
+    class Model(torch.nn.Module):
+        def forward(self, option):
+            return call(**option)
+
+    return torch.export.export(Model(), (option,), strict=False)
+
+
+EAGER_ROUTES = [
+    *("attention", "training", "backward", "paged", "run", "run_into", "sequence"),
+    *("fallback_paged", "fallback_run_into"),
+]
+
+
+@pytest.mark.parametrize("name", ["scale", "softcap", "alibi_slopes"])
+@pytest.mark.parametrize("route", [*EAGER_ROUTES, "exported_paged", "exported_backward"])
+def test_an_option_that_requires_grad_is_refused(route, name):
     with pytest.raises(ValueError, match=f"{name} requires grad"):
-        tl.paged_attention(*arguments, **{name: torch.ones((), requires_grad=True)})
+        call_by_route(route, **{name: torch.ones((), requires_grad=True)})
+
+
+@pytest.mark.parametrize("name", ["scale", "sink_logits"])
+@pytest.mark.parametrize("route", EAGER_ROUTES)
+def test_an_option_with_a_tangent_is_refused(route, name):
+    with forward_ad.dual_level(), pytest.raises(ValueError, match=f"{name} has a tangent"):
+        call_by_route(route, **{name: forward_ad.make_dual(*torch.ones(2))})
+
+
+@pytest.mark.parametrize("route", ["attention", "training", "backward"])
+def test_a_dropout_that_requires_grad_is_refused(route):
+    dropout = torch.tensor(0.5, requires_grad=True)
+    with pytest.raises(ValueError, match="dropout requires grad"):
+        call_by_route(route, dropout=dropout, dropout_key=(1, 2))
+
+
+def test_only_calls_that_something_watches_go_through_the_dispatcher(device):
+    def operators(context):
+        inputs = qkv(device)
+        with torch.autograd.profiler.profile() as profile, context:
+            found = gradients(tl.attention(*inputs), inputs)
+        return found, {x.name for x in profile.function_events if x.name.startswith("trunkline::")}
+
+    direct, watched = operators(nullcontext()), operators(FlopCounterMode(display=False))
+    assert direct[1] == set()
+    assert watched[1] == {"trunkline::attention_forward", "trunkline::attention_backward"}
+    assert_gradients(direct[0], watched[0])
+
+
+def test_gradients_of_the_results_may_be_batched_or_negated_lazily():
+    out, d_outs = tl.attention(Q, K, V), draw(2, *Q.shape)
+    differentiate = partial(torch.autograd.grad, out, Q, retain_graph=True)
+    expected = torch.stack([differentiate(d_out)[0] for d_out in d_outs])
+    assert_same(differentiate(d_outs, is_grads_batched=True)[0], expected)
+    assert_same(differentiate(torch._neg_view(-d_outs[0]))[0], expected[0])
+
+
+@pytest.mark.parametrize("name", ["scale", "window"])
+def test_an_option_that_changes_after_the_call_keeps_its_value(name):
+    option = torch.tensor([0.5]) if name == "scale" else [3, 3]
+    expected = gradients(tl.attention(Q, K, V, **{name: option}), Q)
+    out = tl.attention(Q, K, V, **{name: option})
+    option[0] = 1
+    assert_same(gradients(out, Q), expected)
 
 
 def test_the_fallback_refuses_gradients_and_dropout():

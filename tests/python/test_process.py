@@ -7,6 +7,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -93,6 +94,37 @@ def test_tracing_registers_the_operators():
 
 def test_works_without_torch_or_a_gpu():
     assert_passes(decode, "import sys; sys.modules['torch'] = None", CUDA_VISIBLE_DEVICES="")
+
+
+def use_an_older_torch():
+    """The installed one, under another number and without what that version lacks."""
+    import torch
+
+    from tensors import to_numpy, to_torch
+
+    torch.__version__ = type(torch.__version__)(os.environ["PRETENDED_VERSION"])
+    batch = make_batch()
+    q, k, v, *tables = to_torch(batch)
+    if torch.__version__ < "2.3":
+        del torch.compiler.is_compiling
+        for call in (tl.paged_attention, tl.plan):
+            with pytest.raises(ImportError, match=r"PyTorch is 2\.2\.2.* 2\.3 or later"):
+                call(q, k, v, *tables)
+        assert_near_reference(tl.paged_attention(*batch, scale=np.float32(0.125)), batch)
+    else:
+        assert_near_reference(to_numpy(tl.paged_attention(q, k, v, *tables)), batch)
+        assert_near_reference(to_numpy(tl.plan(q, k, v, *tables).run(q, k, v)), batch)
+    for call in (
+        lambda: tl.attention(k.requires_grad_(), k, v),
+        lambda: import_module("trunkline.torch_ops"),
+    ):
+        with pytest.raises(ImportError, match=r"Install 2\.6 or later"):
+            call()
+
+
+@pytest.mark.parametrize("version", ["2.2.2", "2.5.1+cu124"])
+def test_an_older_torch_works_or_is_named(version):
+    assert_passes(use_an_older_torch, PRETENDED_VERSION=version)
 
 
 def follow_the_threads_of_torch():

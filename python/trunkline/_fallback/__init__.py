@@ -2,11 +2,11 @@
 
 from trunkline._arguments import Group
 from trunkline._arrays import Array
+from trunkline._eager import dense
 from trunkline._fallback import operations
 from trunkline._fallback.checks import refusal
 from trunkline._fallback.plan import FallbackPlan
 from trunkline._routing import untraced
-from trunkline._wording import DENSE_NAMES
 
 __all__ = [
     "FallbackPlan",
@@ -27,25 +27,15 @@ def paged_attention(
     workspace: Array | None,
     scoring: Group,
     results: Group,
+    dropout: Group | None = None,
 ) -> Array:
+    if dropout is not None:
+        raise refusal("dropout", "Leave it at 0.")
     plan = untraced(FallbackPlan, layer, tables, choices, None)
     return untraced(plan.run, layer, new, scoring, results)
 
 
-def attention(
-    layer: Group,
-    tables: Group,
-    choices: Group,
-    workspace: Array | None,
-    scoring: Group,
-    results: Group,
-    dropout: Group | None,
-    deterministic: bool,
-) -> Array:
-    if dropout is not None:
-        raise refusal("dropout", "Leave it at 0.")
-    with DENSE_NAMES:
-        return paged_attention(layer, None, tables, choices, workspace, scoring, results)
+attention = dense(paged_attention)
 
 
 def attention_backward(*groups: object) -> Group:

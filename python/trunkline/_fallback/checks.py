@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trunkline._arguments import Group
-from trunkline._arrays import refuse_gradient
+from trunkline._arrays import refuse_gradients
 from trunkline._fallback.caches import is_first_columns
 
 FLOATS = torch.float32, torch.float16, torch.bfloat16
@@ -55,8 +55,7 @@ def require(
         raise TypeError(f"{name} has dtype {tensor.dtype}. On {device}, convert it to {choices}.")
     if shape is not None and tensor.shape != tuple(shape):
         raise ValueError(f"{name} has shape {list(tensor.shape)}. Give it {list(shape)}.")
-    if tensor.requires_grad:
-        refuse_gradient(torch, name)
+    refuse_gradients((name,), (tensor,))
 
 
 def require_rank(name: str, tensor: Tensor, *axes: str) -> None:

@@ -7,13 +7,11 @@ import torch
 from torch import Tensor
 
 from trunkline import _arguments, _core
-from trunkline._arguments import Group
-from trunkline._arrays import Array
+from trunkline._arguments import LAYER_NAMES, SCORING_NAMES, Group
+from trunkline._arrays import Array, refuse_gradients
 from trunkline._fallback import batches, checks, softmax
 from trunkline._fallback.batches import to_device
 from trunkline._fallback.caches import is_first_columns, scatter
-
-_LAYER_NAMES = "q", "k_cache", "v_cache", "q_rope", "k_rope_cache"
 
 
 class FallbackPlan:
@@ -70,7 +68,7 @@ class FallbackPlan:
     def _stand_ins(self, layer: Group) -> Group:
         """Arrays on the host with the layer's shapes and dtypes, and the memory of one row."""
         rows: list[Tensor | None] = []
-        for name, tensor in zip(_LAYER_NAMES, layer, strict=True):
+        for name, tensor in zip(LAYER_NAMES, layer, strict=True):
             if tensor is None and "rope" in name:
                 rows.append(None)
                 continue
@@ -108,7 +106,7 @@ class FallbackPlan:
         checks.refuse_capture(self._device)
         q = layer[0]
         checks.require("q", q, self._device)
-        for name, tensor, planned in zip(_LAYER_NAMES, layer, self._layer, strict=True):
+        for name, tensor, planned in zip(LAYER_NAMES, layer, self._layer, strict=True):
             if planned is not None:
                 first = (planned if "cache" in name else q).shape[:1]
                 shape = first + planned.shape[1:]
@@ -123,6 +121,7 @@ class FallbackPlan:
 
     def _check_scoring(self, scoring: Group) -> None:
         scale, softcap, alibi_slopes, sink_logits, tree_mask, q_scale, k_scale, v_scale = scoring
+        refuse_gradients(SCORING_NAMES, scoring)
         checks.refuse_given(alibi_slopes=alibi_slopes, tree_mask=tree_mask)
         checks.refuse_scales(q_scale=q_scale, k_scale=k_scale, v_scale=v_scale)
         if scale is not None and not math.isfinite(scale):

@@ -1,5 +1,6 @@
 """The operators that autograd differentiates. Unlike those of `operators`, they return results."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from trunkline import _eager
 from trunkline._arguments import Group
+from trunkline._torch.dispatch import can_bypass
 from trunkline._torch.operators import CHOICES, DROPOUT, TABLES
 from trunkline._torch.registration import library, operator
 
@@ -38,8 +40,7 @@ def _fake_forward(inputs: Group, *_: object) -> tuple[Tensor, Tensor]:
     return _empty_state(q, q.shape[:-1] + v.shape[-1:])
 
 
-@operator("attention_forward", *_CALL, returns=_STATE, fake=_fake_forward)
-def attention_forward(
+def _forward(
     inputs: Group, tables: Group, choices: Group, scores: Group, dropout: Group, deterministic: bool
 ) -> Any:
     layer, scoring = _layer_and_scoring(inputs, scores)
@@ -50,14 +51,7 @@ def _fake_backward(upstream: Group, inputs: Group, *_: object) -> Group:
     return tuple(inputs[0].new_empty(0) if x is None else x.new_empty(x.shape) for x in inputs)
 
 
-@operator(
-    "attention_backward",
-    _UPSTREAM,
-    *_CALL,
-    returns="(Tensor, Tensor, Tensor, Tensor)",
-    fake=_fake_backward,
-)
-def attention_backward(
+def _backward(
     upstream: Group,
     inputs: Group,
     tables: Group,
@@ -66,7 +60,6 @@ def attention_backward(
     dropout: Group,
     deterministic: bool,
 ) -> Group:
-    """The last gradient is empty if there are no sink logits."""
     q, k, v, sink_logits = inputs
     out, lse, d_out, d_lse = upstream
     if d_out.stride(-1) != 1:  # as that of a sum
@@ -81,7 +74,13 @@ def attention_backward(
     )
     if rows is not None:
         d_k, d_v = _sum_rows(d_k, rows, k), _sum_rows(d_v, rows, v)
-    return d_q, d_k, d_v, d_sink_logits[0] if d_sink_logits else q.new_empty(0)
+    return d_q, d_k, d_v, d_sink_logits[0] if d_sink_logits else None
+
+
+def _backward_kernel(*groups: Any) -> Group:
+    """The operator's last gradient is empty if there are no sink logits."""
+    d_q, d_k, d_v, d_sink_logits = _backward(*groups)
+    return d_q, d_k, d_v, d_q.new_empty(0) if d_sink_logits is None else d_sink_logits
 
 
 def _sum_rows(gradients: Tensor, rows: Tensor, like: Tensor) -> Tensor:
@@ -95,25 +94,61 @@ def _sum_rows(gradients: Tensor, rows: Tensor, like: Tensor) -> Tensor:
 
 
 class _Attention(torch.autograd.Function):
-    """`register_autograd` would spend 0.25 ms a call on the defaults of so many arguments."""
+    """`inputs` is the first group of `_CALL`, and `options` are the others."""
 
     @staticmethod
-    def forward(ctx: Any, *call: object) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            state = torch.ops.trunkline.attention_forward.default(*call)
-        ctx.save_for_backward(*state, *(x if isinstance(x, Tensor) else None for x in call))
-        ctx.options = [None if isinstance(x, Tensor) else x for x in call]
+    def forward(ctx: Any, attend: Callable[..., Group], options: Group, *inputs: Tensor) -> Group:
+        state = attend(inputs, *options)
+        tables, choices, scores, dropout, deterministic = options
+        ctx.save_for_backward(*state, *inputs, *tables, scores[2], dropout[1])
+        ctx.options = choices, scores[:2], dropout[0], deterministic
         ctx.set_materialize_grads(False)
         return state
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Group:
-        out, lse, *tensors = ctx.saved_tensors
-        call = [option if x is None else x for x, option in zip(tensors, ctx.options, strict=True)]
+        out, lse, q, k, v, sink_logits, *tables, alibi_slopes, key = ctx.saved_tensors
+        choices, numbers, probability, deterministic = ctx.options
         if d_out is None:
             d_out = out.new_zeros(out.shape[-1]).expand(out.shape)
-        gradients = torch.ops.trunkline.attention_backward.default(out, lse, d_out, d_lse, *call)
-        return tuple(gradients[i] if need else None for i, need in enumerate(ctx.needs_input_grad))
+        # With grad mode on, the operator stands in the graph to refuse a double backward.
+        is_direct = not torch.is_grad_enabled() and can_bypass(d_out, d_lse, q, k, v)
+        d_q, d_k, d_v, d_sink_logits = (_backward if is_direct else attention_backward)(
+            (out, lse, d_out, d_lse),
+            (q, k, v, sink_logits),
+            tuple(tables),
+            choices,
+            (*numbers, alibi_slopes),
+            (probability, key),
+            deterministic,
+        )
+        return None, None, d_q, d_k, d_v, None if sink_logits is None else d_sink_logits
+
+
+def _forward_below_autograd(*groups: object) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return attention_forward(*groups)
+
+
+def _record_forward(inputs: Group, *options: object) -> Any:
+    return _Attention.apply(_forward_below_autograd, options, *inputs)
+
+
+def attention_forward_directly(inputs: Group, *options: object) -> Any:
+    """What `attention_forward` does, for a call that can bypass the dispatcher."""
+    return _Attention.apply(_forward, options, *inputs)
+
+
+attention_forward = operator(
+    "attention_forward", *_CALL, returns=_STATE, fake=_fake_forward, autograd=_record_forward
+)(_forward)
+attention_backward = operator(
+    "attention_backward",
+    _UPSTREAM,
+    *_CALL,
+    returns="(Tensor, Tensor, Tensor, Tensor)",
+    fake=_fake_backward,
+)(_backward_kernel)
 
 
 def _refuse_double_backward(ctx: Any, *gradients: Tensor) -> NoReturn:
@@ -150,7 +185,6 @@ def _differentiate_merge(ctx: Any, d_out: Tensor, d_lse: Tensor) -> Group:
     return d_outs.masked_fill_(is_empty[..., None], 0), d_lses.masked_fill_(is_empty, 0)
 
 
-torch.library.impl("trunkline::attention_forward", "Autograd", _Attention.apply, lib=library)
 torch.library.register_autograd(
     "trunkline::attention_backward", _refuse_double_backward, lib=library
 )

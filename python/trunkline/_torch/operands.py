@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trunkline._arguments import Group
-from trunkline._arrays import Array
+from trunkline._arrays import LISTS, Array, refuse_gradients
 
 
 def indices(array: Array | None) -> Tensor | None:
@@ -19,7 +19,7 @@ def indices(array: Array | None) -> Tensor | None:
 
 
 def tables(arrays: Group) -> Group:
-    return tuple(indices(array) for array in arrays)
+    return tuple([None if array is None else indices(array) for array in arrays])
 
 
 def unboxed(value: object) -> object:
@@ -31,7 +31,8 @@ def dropout(group: Group | None, q: Tensor) -> Group:
     if group is None:
         return 0.0, None
     probability, key = group
-    if isinstance(key, (list, tuple)):
+    refuse_gradients(("dropout",), group)
+    if isinstance(key, LISTS):
         whole = int, np.integer, torch.SymInt
         if len(key) != 2 or not all(isinstance(x, whole) and 0 <= x < 2**64 for x in key):
             raise ValueError(
@@ -41,3 +42,17 @@ def dropout(group: Group | None, q: Tensor) -> Group:
         signed = [int(number) - 2**64 if number >= 2**63 else number for number in key]
         key = torch.stack([q.new_full((), number, dtype=torch.int64) for number in signed])
     return unboxed(probability), key
+
+
+def gradient_groups(
+    layer: Group, batch: Group, choices: Group, scoring: Group, dropping: Group | None
+) -> Group:
+    """What the operators of both passes take, in `gradient_operators`."""
+    scale, softcap, alibi_slopes, sink_logits = scoring[:4]
+    return (
+        (*layer[:3], sink_logits),
+        tables(batch),
+        choices,
+        (unboxed(scale), unboxed(softcap), alibi_slopes),
+        dropout(dropping, layer[0]),
+    )

@@ -15,9 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trunkline import _arguments, _eager
+from trunkline import _arguments, _eager, _handles
 from trunkline._arguments import Group
-from trunkline._torch import handles
 from trunkline._torch.latent_views import hide_view, restore_view
 from trunkline._torch.registration import NEVER_RECORD, library, operator
 from trunkline._wording import DENSE_NAMES
@@ -127,8 +126,10 @@ def attention(*groups: Any) -> None:
 def _run(
     handle: Tensor, layer: Group, outputs: Group, scoring: Group, new: Group | None = None
 ) -> None:
-    entry, results = handles.find(handle), (*outputs, False)
-    _eager.run(entry.plan, entry.stream(), _layer(layer), _new(new), _scoring(scoring), results)
+    entry, results = _handles.find(handle), (*outputs, False)
+    _eager.attend(
+        entry.plan.run, entry.stream(), _layer(layer), _new(new), _scoring(scoring), results
+    )
 
 
 run = operator("run", *_RUN, tags=NEVER_RECORD)(_run)
@@ -137,7 +138,7 @@ run_unseen = operator("_run_unseen", *_RUN, _NEW, tags=NEVER_RECORD)(_run)
 
 @operator("update", _HANDLE, TABLES, tags=NEVER_RECORD)
 def update(handle: Tensor, tables: Group) -> None:
-    entry = handles.find(handle)
+    entry = _handles.find(handle)
     entry.plan.update(_arguments.batch(tables), entry.stream())
 
 

@@ -3,15 +3,10 @@
 import ast
 from collections.abc import Callable
 from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 import torch
-
-if torch.__version__ < "2.6":
-    raise ImportError(
-        f"PyTorch is {torch.__version__}, whose compiler loses an operator's writes to views. "
-        "Install 2.6 or later, or call trunkline outside torch.compile and without gradients."
-    )
 
 _Function = Callable[..., Any]
 
@@ -37,29 +32,26 @@ def operator(
     decomposition: _Function | None = None,
     returns: str = "()",
     fake: _Function | None = None,
+    autograd: _Function | None = None,
 ) -> Callable[[_Function], _Function]:
     """Turns a kernel into a function that calls the operator `name`.
 
-    Both have one argument for each of `parameters`: a value, or a group's tuple. So has the
-    `decomposition`, which the compiler traces in the operator's place, and the `fake`, which makes
-    empty results of the types in `returns`.
+    Both have one argument for each of `parameters`: a value, or a tuple of two or more. So has the
+    `decomposition`, which the compiler traces in the operator's place; the `fake`, which makes
+    empty results of the types in `returns`; and `autograd`, which records the call for backward.
     """
     groups = [(each,) if isinstance(each, str) else each for each in parameters]
     members = [member for group in groups for member in group]
     # Members with a default come last. They let a program that was exported without them load.
     order = sorted(range(len(members)), key=lambda index: "=" in members[index])
-    defaults = [ast.literal_eval(member.partition("=")[2] or "None") for member in members]
+    defaults = tuple(ast.literal_eval(members[i].partition("=")[2] or "None") for i in order)
+    places = map(order.index, range(len(members)))
+    pickers = [itemgetter(*islice(places, len(group))) for group in groups]
 
     def regrouped(function: _Function) -> _Function:
         def regroup(*arguments: object) -> Any:
-            given = dict(zip(order, arguments, strict=False))  # PyTorch drops trailing defaults
-            rest = (given.get(index, default) for index, default in enumerate(defaults))
-            return function(
-                *[
-                    next(rest) if isinstance(each, str) else tuple(islice(rest, len(each)))
-                    for each in parameters
-                ]
-            )
+            arguments += defaults[len(arguments) :]  # which PyTorch drops
+            return function(*[pick(arguments) for pick in pickers])
 
         return regroup
 
@@ -69,9 +61,9 @@ def operator(
         torch.library.define(path, f"({schema}) -> {returns}", lib=library, tags=all_tags)
         torch.library.impl(path, ("cpu", "cuda"), regrouped(kernel), lib=library)
         torch.library.register_fake(path, regrouped(fake) if fake else lambda *_: None, lib=library)
-        if decomposition is not None:
-            key = "CompositeImplicitAutograd"
-            torch.library.impl(path, key, regrouped(decomposition), lib=library)
+        for key, function in (("CompositeImplicitAutograd", decomposition), ("Autograd", autograd)):
+            if function is not None:
+                torch.library.impl(path, key, regrouped(function), lib=library)
         registered = getattr(torch.ops.trunkline, name)
 
         def call(*arguments: object) -> Any:

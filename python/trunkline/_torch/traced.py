@@ -11,12 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trunkline._arguments import Group
+from trunkline._arguments import LAYER_NAMES, SCORING_NAMES, Group
 from trunkline._arrays import Array, refuse_gradients
-from trunkline._torch import differentiable, gradient_operators, operands, operators
+from trunkline._torch import gradient_operators, operands, operators
 from trunkline._torch.pooled_inputs import pin_offsets
-
-_LAYER_NAMES = "q", "k_cache", "v_cache", "q_rope", "k_rope_cache"
 
 
 def _scales(scales: Group) -> Group:
@@ -27,8 +25,7 @@ def _scales(scales: Group) -> Group:
 
 
 def _scoring(scoring: Group) -> Group:
-    names = "alibi_slopes", "sink_logits", "tree_mask", "q_scale", "k_scale", "v_scale"
-    refuse_gradients(names, scoring[2:])
+    refuse_gradients(SCORING_NAMES, scoring)
     return (
         operands.unboxed(scoring[0]),
         operands.unboxed(scoring[1]),
@@ -80,7 +77,7 @@ def _attend(
 ) -> Any:
     """`call` takes the layer, the outputs, the scoring, and the new tokens or None."""
     scoring = _scoring(scoring)
-    refuse_gradients(_LAYER_NAMES, layer)
+    refuse_gradients(LAYER_NAMES, layer)
     q, k_cache, v_cache, q_rope, k_rope_cache = layer
     hidden = q, k_cache, _hide_view(k_cache, v_cache), q_rope, k_rope_cache
 
@@ -149,8 +146,8 @@ def attention_backward(
 ) -> Any:
     refuse_gradients(("q", "k", "v"), layer)
     refuse_gradients(("out", "lse", "d_out", "d_lse"), upstream)
-    refuse_gradients(("alibi_slopes", "sink_logits"), scoring[2:])
-    groups = differentiable.operator_groups(layer, tables, choices, scoring, dropout)
+    refuse_gradients(SCORING_NAMES, scoring)
+    groups = operands.gradient_groups(layer, tables, choices, scoring, dropout)
     gradients = gradient_operators.attention_backward(upstream, *groups, deterministic)
     return gradients[:3] if scoring[3] is None else gradients
 

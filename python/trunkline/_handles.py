@@ -11,8 +11,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from trunkline import _core
 
@@ -29,7 +27,7 @@ _entries: weakref.WeakValueDictionary[int, Entry] = weakref.WeakValueDictionary(
 _numbers = itertools.count(time.time_ns())
 
 
-def make_handle(plan: _core.Plan, stream: Callable[[], int]) -> Tensor:
+def make_handle(torch: Any, plan: _core.Plan, stream: Callable[[], int]) -> Any:
     entry = Entry(1, np.int64)
     entry[0] = number = next(_numbers)
     entry.plan, entry.stream = plan, stream
@@ -41,8 +39,8 @@ def make_handle(plan: _core.Plan, stream: Callable[[], int]) -> Tensor:
         return torch.from_numpy(entry)
 
 
-def find(handle: Tensor) -> Entry:
-    number = int(handle.item())
+def find(handle: Any) -> Entry:
+    number = handle.item()
     entry = _entries.get(number)
     if entry is None:
         raise ValueError(
