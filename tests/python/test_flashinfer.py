@@ -209,6 +209,39 @@ def test_the_table_is_copied_and_planned_once_for_all_layers(device, plans):
     assert [options["batch_invariant"] for _, options in plans] == [True]
 
 
+def test_later_steps_update_the_plan(device, plans):
+    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace(device))
+    steps = [((2, 3, 4, 5), 1), ((900, 0, 17, 600), 1), ((5, 9), 2), ((70, 3), 2), ((8, 3), 1)]
+    for seed, (lengths, q_len) in enumerate(steps):
+        level = decode_level(device, lengths, q_len, seed)
+        q, cache = make_layer(len(lengths) * q_len, device)
+        wrapper.plan(*level[1:], *SHAPE, q_len_per_req=q_len)
+        assert_near(wrapper.run(q, cache), reference(q, cache, [level], causal=True)[0])
+    assert len(plans) == (1 if device == "cpu" else 3)
+
+
+def test_a_step_may_outgrow_the_workspace(device, plans):
+    small, large = decode_level(device), decode_level(device, [20] * 60)
+    wrapper, (q, cache) = decoder(small, device), make_layer(60, device)
+    table = {"page_indptr": small.indptr, "seq_lens": torch.ones_like(small.last_page_len)}
+    size = tl.workspace_bytes(q[:4], *cache.unbind(1), small.indices, **table)
+    wrapper.reset_workspace_buffer(workspace(device, size), workspace(device, 16))
+    wrapper.run(q[:4], cache)
+    wrapper.plan(*large[1:], *SHAPE)
+    assert_near(wrapper.run(q, cache), reference(q, cache, [large])[0])
+    assert [options["workspace"] is None for _, options in plans] == [False, True]
+
+
+def test_a_bad_table_does_not_fall_back_on_the_last_steps():
+    level, layer = decode_level("cpu"), make_layer(4, "cpu")
+    wrapper = decoder(level, "cpu")
+    wrapper.run(*layer)
+    wrapper.plan(level.indptr, level.indices + PAGES, level.last_page_len, *SHAPE)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="page"):
+            wrapper.run(*layer)
+
+
 def test_the_workspace_is_used_if_it_is_large_enough(device, plans):
     level, (q, cache) = decode_level(device), make_layer(4, device)
     wrapper, large = decoder(level, device), workspace(device)

@@ -7,8 +7,7 @@ def refuse_for(
     library: str, name: str, value: object, feature: str, neutral: object = None
 ) -> None:
     """Unless `value` is None or `neutral`, which turn the feature off."""
-    is_tensor = isinstance(value, Tensor)
-    if value is not None and (is_tensor or value != neutral):
+    if value is not None and ((is_tensor := isinstance(value, Tensor)) or value != neutral):
         raise NotImplementedError(
             f"{name} is {'a tensor' if is_tensor else repr(value)}, but trunkline has no "
             f"{feature}. Pass {neutral!r}, or keep {library} for this layer."

@@ -52,8 +52,8 @@ def flash_attn_func(
         out, or with `return_attn_probs` (out, lse, S_dmask). Without dropout, the last is empty.
         With it, that holds the softmax, negated where a weight was dropped.
     """
-    options = _options(
-        softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    options = Options(
+        softmax_scale, causal, window_size, softcap, return_attn_probs, alibi_slopes, deterministic
     )
     return _dense(q, k, v, options, dropout_p)
 
@@ -71,8 +71,8 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func` for kv of (batch, seqlen, 2, heads, dim)."""
-    options = _options(
-        softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    options = Options(
+        softmax_scale, causal, window_size, softcap, return_attn_probs, alibi_slopes, deterministic
     )
     k, v = _unpack("kv", kv, 2)
     return _dense(q, k, v, options, dropout_p)
@@ -90,8 +90,8 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func` for qkv of (batch, seqlen, 3, heads, dim)."""
-    options = _options(
-        softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    options = Options(
+        softmax_scale, causal, window_size, softcap, return_attn_probs, alibi_slopes, deterministic
     )
     q, k, v = _unpack("qkv", qkv, 3)
     return _dense(q, k, v, options, dropout_p)
@@ -122,8 +122,8 @@ def flash_attn_varlen_func(
         block_table: (batch, max_pages). With it, k and v are (pages, page_size, heads, dim), and
             the pages that requests share are read only once. There is then no dropout or backward.
     """
-    options = _options(
-        softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    options = Options(
+        softmax_scale, causal, window_size, softcap, return_attn_probs, alibi_slopes, deterministic
     )
     packing = Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     return _varlen(q, k, v, packing, options, dropout_p, block_table)
@@ -146,8 +146,8 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_varlen_func` for kv of (total, 2, heads, dim)."""
-    options = _options(
-        softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    options = Options(
+        softmax_scale, causal, window_size, softcap, return_attn_probs, alibi_slopes, deterministic
     )
     k, v = _unpack("kv", kv, 2)
     packing = Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
@@ -168,8 +168,8 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_varlen_func` for qkv of (total, 3, heads, dim)."""
-    options = _options(
-        softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    options = Options(
+        softmax_scale, causal, window_size, softcap, return_attn_probs, alibi_slopes, deterministic
     )
     q, k, v = _unpack("qkv", qkv, 3)
     packing = Packing(cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
@@ -211,7 +211,7 @@ def flash_attn_with_kvcache(
         window_size,
         softcap,
         return_softmax_lse,
-        alibi_slopes=alibi_slopes,
+        alibi_slopes,
         num_splits=num_splits,
     )
     if block_table is None and cache_batch_idx is None and len(k_cache) == len(v_cache) > len(q):
@@ -221,29 +221,12 @@ def flash_attn_with_kvcache(
     out, lse = attend_to_cache(q, None, None, cache, cache_seqlens, new, options)
     if lse is None:
         return out
-    keys = cache.room() if cache_seqlens is None else cache_seqlens
-    keys = keys + (0 if k is None else k.shape[1]) - (0 if cache_leftpad is None else cache_leftpad)
-    return out, _convert_lse(lse, q, None, keys, cache.room(), options)
-
-
-def _options(
-    softmax_scale: float | None,
-    causal: bool,
-    window_size: Sequence[int],
-    softcap: float,
-    alibi_slopes: Tensor | None,
-    deterministic: bool,
-    return_lse: bool,
-) -> Options:
-    return Options(
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        return_lse,
-        alibi_slopes=alibi_slopes,
-        deterministic=deterministic,
-    )
+    if alibi_slopes is not None:
+        keys = cache.room() if cache_seqlens is None else cache_seqlens
+        keys = keys + (0 if k is None else k.shape[1])
+        keys = keys - (0 if cache_leftpad is None else cache_leftpad)
+        lse = _with_alibi_shift(lse, q, None, keys, cache.room(), options)
+    return out, _mark_empty_rows(lse)
 
 
 def _unpack(name: str, packed: Tensor, parts: int) -> tuple[Tensor, ...]:
@@ -257,8 +240,8 @@ def _dense(q: Tensor, k: Tensor, v: Tensor, options: Options, dropout_p: float) 
     out, lse = attend(q, k, v, None, options, **dropout)
     if lse is None:
         return out
-    lse = _convert_lse(lse, q, None, k.shape[1], k.shape[1], options)
-    return out, lse, signed_weights(q, k, None, options, dropout)
+    lse = _with_alibi_shift(lse, q, None, k.shape[1], k.shape[1], options)
+    return out, _mark_empty_rows(lse), signed_weights(q, k, None, options, dropout)
 
 
 def _varlen(
@@ -280,11 +263,15 @@ def _varlen(
         out, lse = attend(q, k, v, None, options, pages, cu_seqlens_q=cu_seqlens_q)
     if lse is None:
         return out
-    lse = _convert_lse(lse, q, cu_seqlens_q, cu_seqlens_k.diff(), max_seqlen_k, options)
-    return out, lse, signed_weights(q, k, packing, options, dropout)
+    lse = _with_alibi_shift(lse, q, cu_seqlens_q, cu_seqlens_k.diff(), max_seqlen_k, options)
+    return out, _mark_empty_rows(lse), signed_weights(q, k, packing, options, dropout)
 
 
-def _convert_lse(
+def _mark_empty_rows(lse: Tensor) -> Tensor:
+    return lse.nan_to_num(nan=nan, posinf=inf, neginf=inf)
+
+
+def _with_alibi_shift(
     lse: Tensor,
     q: Tensor,
     cu_seqlens_q: Tensor | None,
@@ -292,15 +279,17 @@ def _convert_lse(
     max_keys: int,
     options: Options,
 ) -> Tensor:
-    """To FlashAttention-2's conventions. `keys` counts those of each request."""
+    """FlashAttention-2's causal kernel adds slope * j to key j's score, not slope * (j - position).
+
+    `keys` counts those of each request.
+    """
     left, right = options.window()
     slopes = options.alibi_slopes
-    # Its causal kernel adds slope * j to the score of key j, not -slope * (position - j).
     if slopes is not None and right == 0 and not 0 <= left < max_keys:
         request, index = locate(q, cu_seqlens_q)
         first = keys - count_tokens(q, cu_seqlens_q)
         position = index + (first[request] if isinstance(first, Tensor) else first)
         if slopes.ndim == 2 and slopes.shape[0] > 1:
             slopes = slopes[request]
-        lse = lse + (slopes * position[..., None]).mT
-    return lse.nan_to_num(nan=nan, posinf=inf, neginf=inf).contiguous()
+        lse = (lse + (slopes * position[..., None]).mT).contiguous()
+    return lse

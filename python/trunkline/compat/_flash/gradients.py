@@ -35,13 +35,15 @@ class _DependsOn(torch.autograd.Function):
         return gradient, _refuse_backward(gradient).to(ctx.dtype).expand(ctx.shape)
 
 
-def _needing_gradients(arguments: Iterable[object]) -> list[Tensor]:
+def _needing_gradients(arguments: Iterable[Any]) -> list[Tensor]:
     found = []
     for argument in arguments:
-        if isinstance(argument, tuple):
-            found += _needing_gradients(argument)
-        elif isinstance(argument, Tensor) and argument.requires_grad:
+        if argument is None:  # as most are
+            continue
+        if getattr(argument, "requires_grad", False):
             found.append(argument)
+        elif isinstance(argument, tuple):
+            found += _needing_gradients(argument)
     return found
 
 

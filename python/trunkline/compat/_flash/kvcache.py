@@ -1,5 +1,6 @@
 """`flash_attn_with_kvcache`: an append, a rotary embedding and attention."""
 
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 import trunkline as tl
-from trunkline.compat._flash.attention import DIM_MULTIPLE, Options, Pages, attend, is_fp8
+from trunkline.compat._flash.attention import DIM_MULTIPLE, Options, Pages, call_trunkline, is_fp8
 from trunkline.compat._flash.gradients import Results, forward_only
 from trunkline.compat._flash.slots import Cache, find_slots, undone_on_error
 from trunkline.compat._flash.tokens import (
@@ -59,22 +60,13 @@ def attend_to_cache(
     _check_cache(cache, lengths, batch)
     _check_new_tokens(new, cache, lengths, batch)
 
-    def run(queries: Tensor, pages: Pages, **appended: Any) -> Results:
-        return attend(
-            queries,
-            cache.k,
-            cache.v,
-            qv,
-            options,
-            pages,
-            cu_seqlens_q=cu_seqlens_q,
-            left_pad=cache.leftpad,
-            batch_index=cache.batch_idx,
-            **appended,
-        )
-
+    keywords: dict[str, Any] = {"cu_seqlens_q": cu_seqlens_q}
+    if cache.leftpad is not None or cache.batch_idx is not None:
+        keywords |= {"left_pad": cache.leftpad, "batch_index": cache.batch_idx}
     if new.k is None or new.v is None or lengths is None:
-        return run(q, Pages(cache.table, lengths))
+        pages = Pages(cache.table, lengths)
+        return call_trunkline(q, cache.k, cache.v, qv, options, pages, keywords)
+
     k, v = with_contiguous_rows(new.k), with_contiguous_rows(new.v)
     grown = Pages(cache.table, lengths + count_tokens(k, new.cu_seqlens))
     rotary = new.rotary()
@@ -90,7 +82,8 @@ def attend_to_cache(
         # trunkline's own positions count from the end of the padding.
         if rotary and (cache.leftpad is not None or new.rotary_seqlens is not None):
             rotary["positions"] = _positions(bases, *locate(q, cu_seqlens_q))
-        return run(q, grown, new=(k, v), **rotary)
+        keywords.update(rotary, k=k, v=v)
+        return call_trunkline(q, cache.k, cache.v, qv, options, grown, keywords)
 
     request, index = locate(k, new.cu_seqlens)
     slots = find_slots(cache, lengths, request, index)
@@ -100,14 +93,9 @@ def attend_to_cache(
         q = tl.rotate(with_contiguous_rows(q), positions=positions, **rotary)
         rotary["positions"] = _positions(bases, request, index).flatten()
 
-    def append_and_run() -> Results:
+    with undone_on_error(cache, slots) if can_read(slots) else nullcontext():
         tl.append(k.flatten(0, -3), v.flatten(0, -3), cache.k, cache.v, slots, **rotary)
-        return run(q, grown)
-
-    if not can_read(slots):
-        return append_and_run()
-    with undone_on_error(cache, slots):
-        return append_and_run()
+        return call_trunkline(q, cache.k, cache.v, qv, options, grown, keywords)
 
 
 def _positions(bases: Tensor, request: Tensor, index: Tensor) -> Tensor:
@@ -136,8 +124,15 @@ def _require_indices(name: str, indices: Tensor | None, entries: int, cache: Cac
 
 
 def _check_cache(cache: Cache, lengths: Tensor | None, batch: int) -> None:
+    wanted = cache.k.shape
     for name, tensor in (("k_cache", cache.k), ("v_cache", cache.v)):
-        if tensor.ndim != 4 or tensor.stride(-1) != 1 or tensor.shape[:2] != cache.k.shape[:2]:
+        shape = tensor.shape
+        if (
+            len(shape) != 4
+            or tensor.stride(3) != 1
+            or shape[0] != wanted[0]
+            or shape[1] != wanted[1]
+        ):
             raise ValueError(
                 f"{name} has shape {list(tensor.shape)} and strides {list(tensor.stride())}. Give "
                 "both caches the same (batch or pages, tokens, heads) and contiguous rows."
@@ -151,6 +146,8 @@ def _check_cache(cache: Cache, lengths: Tensor | None, batch: int) -> None:
 
 
 def _check_new_tokens(new: NewTokens, cache: Cache, lengths: Tensor | None, batch: int) -> None:
+    if new.k is new.v is new.rotary_cos is new.rotary_sin is None:
+        return
     for name, given, other_name, other in (
         ("k", new.k, "v", new.v),
         ("v", new.v, "k", new.k),

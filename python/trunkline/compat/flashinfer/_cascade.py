@@ -118,7 +118,7 @@ class MultiLevelCascadeAttentionWrapper:
         shape = LayerShape(
             self._kv_layout, num_qo_heads, num_kv_heads, head_dim, page_size, q_dtype, kv_dtype
         )
-        self._step = _Step(shape, {"scale": sm_scale, "softcap": logits_soft_cap or 0}, runs)
+        self._step = _Step(shape, {"scale": sm_scale, "softcap": logits_soft_cap or 0.0}, runs)
 
     def run(self, q: Tensor, paged_kv_cache: PagedCache) -> Tensor:
         """Attention for one layer: [tokens, heads, dim]."""

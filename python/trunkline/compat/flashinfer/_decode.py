@@ -1,6 +1,7 @@
 """The paged decode wrapper."""
 
 from dataclasses import dataclass, replace
+from functools import partialmethod
 from typing import Any
 
 import torch
@@ -61,6 +62,8 @@ class BatchDecodeWithPagedKVCacheWrapper:
         self._kv_layout = check_layout(kv_layout)
         self._workspace = float_workspace_buffer
         self._step: _Step | None = None
+        # ALiBi's, by head count. `plan` makes them, since a captured `run` would not fill them in.
+        self._slopes: dict[int, Tensor] = {}
         buffers = None
         if use_cuda_graph:
             buffers = graph_buffers(
@@ -121,7 +124,7 @@ class BatchDecodeWithPagedKVCacheWrapper:
             ),
             o_data_type=read_dtype("o_data_type", o_data_type or q_dtype),
             sm_scale=sm_scale,
-            softcap=logits_soft_cap or 0,
+            softcap=logits_soft_cap or 0.0,
             has_alibi=_has_alibi(pos_encoding_mode, logits_soft_cap),
             window_left=window_left,
             batch_invariant=disable_split_kv or (fixed_split_size or 0) > 0,
@@ -130,6 +133,8 @@ class BatchDecodeWithPagedKVCacheWrapper:
         )
         self._planner.load(table, page_size, q_len_per_req, non_blocking)
         self._step = step
+        if step.has_alibi and num_qo_heads not in self._slopes:
+            self._slopes[num_qo_heads] = alibi_slopes(num_qo_heads, self.device)
 
     def run(
         self,
@@ -168,7 +173,9 @@ class BatchDecodeWithPagedKVCacheWrapper:
         slopes = None
         if step.has_alibi:
             refuse("sinks", sinks, "sinks beside FlashInfer's form of ALiBi")
-            slopes = alibi_slopes(step.shape.num_qo_heads, q.device)
+            slopes = self._slopes.get(q.shape[1])
+            if slopes is None:  # only `forward` has asked for them
+                slopes = alibi_slopes(q.shape[1], q.device)
         if out is None:
             out = q.new_empty((*q.shape[:2], layer[2].shape[-1]), dtype=step.o_data_type)
         written = torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype
@@ -201,8 +208,9 @@ class BatchDecodeWithPagedKVCacheWrapper:
 
     begin_forward = plan
 
-    def forward(
+    def _forward(
         self,
+        return_lse: bool,
         q: Tensor,
         paged_kv_cache: PagedCache,
         pos_encoding_mode: str = "NONE",
@@ -215,45 +223,21 @@ class BatchDecodeWithPagedKVCacheWrapper:
         rope_scale: float | None = None,
         rope_theta: float | None = None,
     ) -> Any:
-        self._set_options(pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
-        return self.run(q, paged_kv_cache, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale)
-
-    def forward_return_lse(
-        self,
-        q: Tensor,
-        paged_kv_cache: PagedCache,
-        pos_encoding_mode: str = "NONE",
-        q_scale: float | None = None,
-        k_scale: float | None = None,
-        v_scale: float | None = None,
-        window_left: int = -1,
-        logits_soft_cap: float | None = None,
-        sm_scale: float | None = None,
-        rope_scale: float | None = None,
-        rope_theta: float | None = None,
-    ) -> Any:
-        self._set_options(pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
-        return self.run_return_lse(
-            q, paged_kv_cache, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale
-        )
-
-    def end_forward(self) -> None:
-        """There is nothing to release."""
-
-    def _set_options(
-        self,
-        pos_encoding_mode: str,
-        window_left: int,
-        logits_soft_cap: float | None,
-        sm_scale: float | None,
-    ) -> None:
         self._step = replace(
             self._planned(),
             sm_scale=sm_scale,
-            softcap=logits_soft_cap or 0,
+            softcap=logits_soft_cap or 0.0,
             has_alibi=_has_alibi(pos_encoding_mode, logits_soft_cap),
             window_left=window_left,
         )
+        scales: Any = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
+        return self.run(q, paged_kv_cache, **scales, return_lse=return_lse)
+
+    forward = partialmethod(_forward, False)
+    forward_return_lse = partialmethod(_forward, True)
+
+    def end_forward(self) -> None:
+        """There is nothing to release."""
 
     def _planned(self) -> _Step:
         if self._step is None:

@@ -24,8 +24,8 @@ class Options(NamedTuple):
 @dataclass
 class _Kept:
     plan: tl.Plan
-    has_run: bool
-    """False while its planning kernels have only been captured."""
+    is_current: bool
+    """False for an earlier table, and while its planning kernels have only been captured."""
 
 
 class Planner:
@@ -63,13 +63,19 @@ class Planner:
         # A copy to the host that did not block would be read too early.
         non_blocking = non_blocking and self._device.type == "cuda"
         if self._buffers is None:
-            self._plans.clear()
             copies: Any = (
                 None if array is None else array.to(self._device, None, non_blocking, copy=True)
                 for array in table
             )
             self._table = self._with_offsets(Table(*copies), q_len)
             self.seq_lens = self._table.lengths(page_size)
+            # An update costs less than a new plan, but would wait to read offsets on a GPU.
+            offsets = self._table.qo_indptr
+            self._plans = {
+                key: _Kept(kept.plan, is_current=False)
+                for key, kept in self._plans.items()
+                if kept.is_current and (offsets is None or offsets.is_cpu)
+            }
             return
         if self._capacity is None:
             # As in FlashInfer, the first batch fixes the most query tokens. Reading them waits.
@@ -105,10 +111,15 @@ class Planner:
             k_cache.dtype,
         )
         kept = self._plans.get(key)
+        if kept is not None and not kept.is_current:
+            try:
+                self._update(kept)
+            except ValueError:  # it has outgrown its workspace, or a new plan will say the same
+                if self._buffers:
+                    raise
+                kept = None
         if kept is None:
             kept = self._plans[key] = _Kept(self._make(layer, options, workspace), self._executes())
-        elif not kept.has_run:
-            self._update(kept)
         return kept.plan
 
     def _make(self, layer: Layer, options: Options, workspace: Tensor) -> tl.Plan:
@@ -125,7 +136,7 @@ class Planner:
 
     def _update(self, kept: _Kept) -> None:
         kept.plan.update(**self._batch())
-        kept.has_run = self._executes()
+        kept.is_current = self._executes()
 
     def _batch(self) -> dict[str, Any]:
         return {

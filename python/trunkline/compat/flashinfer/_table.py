@@ -14,7 +14,7 @@ class Table(NamedTuple):
 
     @property
     def requests(self) -> int:
-        return len(self.last_page_len)
+        return self.last_page_len.shape[0]
 
     def lengths(self, page_size: int) -> Tensor:
         # In 64 bits, so that a wild offset cannot wrap round to a valid length.
