@@ -36,11 +36,16 @@ def test_every_name_has_an_interface():
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_each_interface_runs_what_it_has_arguments_for(name, bench):
+def test_each_interface_runs_what_it_has_arguments_for(name, bench, device):
     forest, keys, expected = CASES[name]
-    status, text, record = bench([shape(name, forest, **keys)], "--no-peers", "--through")
+    options = "--device", device, "--no-peers", "--through"
+    status, text, record = bench([shape(name, forest, **keys)], *options)
     assert status == 0
-    assert set(record["results"][0]["timings"]) - {race.OURS, race.UNSHARED} == {*expected.split()}
+    assert set(record["results"][0]["timings"]) - {
+        race.OURS,
+        race.UNSHARED,
+        race.DETERMINISTIC,
+    } == {*expected.split()}
     assert "median added" in text
 
 
