@@ -52,17 +52,24 @@ def decode(plan=None):
     return plan.stats
 
 
-def decode_and_then_import_torch():
+def decode_and_then_compile():
     decode()
     assert "torch" not in sys.modules
+    import torch
+
     from tensors import to_numpy, to_torch
 
     batch = make_batch()
-    assert_near_reference(to_numpy(tl.paged_attention(*to_torch(batch))), batch)
+    attend = torch.compile(
+        lambda *batch: tl.paged_attention(*batch), backend="eager", fullgraph=True
+    )
+    assert "trunkline._torch" not in sys.modules
+    for call in (attend, tl.paged_attention):
+        assert_near_reference(to_numpy(call(*to_torch(batch))), batch)
 
 
-def test_imports_before_torch_and_does_not_import_it():
-    assert_passes(decode_and_then_import_torch)
+def test_torch_may_come_later_and_tracing_registers_the_operators():
+    assert_passes(decode_and_then_compile)
 
 
 def test_ml_dtypes_is_imported_only_for_its_own_dtypes():
@@ -73,23 +80,6 @@ assert "ml_dtypes" not in sys.modules
 assert tl.PagedCache(1, 1, 8, dtype="bfloat16").k_cache().dtype.name == "bfloat16"
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
-
-
-def compile_before_any_eager_call():
-    import torch
-
-    from tensors import to_numpy, to_torch
-
-    batch = make_batch()
-    attend = torch.compile(
-        lambda *batch: tl.paged_attention(*batch), backend="eager", fullgraph=True
-    )
-    assert "trunkline._torch.operators" not in sys.modules
-    assert_near_reference(to_numpy(attend(*to_torch(batch))), batch)
-
-
-def test_tracing_registers_the_operators():
-    assert_passes(compile_before_any_eager_call)
 
 
 def test_works_without_torch_or_a_gpu():
