@@ -169,12 +169,13 @@ struct RunOptions {
   std::optional<View> tree_mask{};
   Scale q_scale = 1.0;
   Scale k_scale = 1.0;
-  Scale v_scale = 1.0;
-  Dropout dropout{};  ///< not with FP8, a latent, or an array for `v_scale`
+  Scale v_scale = 1.0;  ///< the same as `k_scale`, in a call that divides a latent's new tokens
+  Dropout dropout{};    ///< not with FP8, a latent, or an array for `v_scale`
 };
 
 struct AppendOptions {
   /// Values are divided by these, except from FP8 to FP8. An array broadcasts to [1, kv_heads].
+  /// A latent has one scale: leave `v_scale` at 1, or give it the same as `k_scale`.
   Scale k_scale = 1.0;
   Scale v_scale = 1.0;
   std::optional<Rotary> rotary{};  ///< turns k, and needs `positions`

@@ -1,5 +1,8 @@
 #include "api/appending.h"
 
+#include <sstream>
+#include <string>
+
 #include "core/require.h"
 
 namespace trunkline::api {
@@ -76,9 +79,30 @@ AppendProblem check_sides(const Argument& k, const Argument& v, const Caches& ca
   return problem;
 }
 
-template <class Options>
-void add_scales(AppendProblem& problem, const Options& options, const Caches& caches,
-                std::optional<int64_t> requests, Reads& reads) {
+/// Two arrays on a GPU could be compared only by waiting for it, so they count as different.
+bool are_equal(const Factors& a, const Factors& b, const Broadcast& to) {
+  if (a.data == b.data && a.constant == b.constant && a.request_stride == b.request_stride &&
+      a.head_stride == b.head_stride) {
+    return true;
+  }
+  if (!to.device.is_cpu()) return false;
+  const int32_t requests = lesser(a.requests, b.requests);
+  for (int32_t request = 0; request < (requests == INT32_MAX ? 1 : requests); ++request) {
+    for (int32_t head = 0; head < to.heads; ++head) {
+      if (a.at(request, head) != b.at(request, head)) return false;
+    }
+  }
+  return true;
+}
+
+std::string describe(const Factors& scale) {
+  std::ostringstream number;
+  number << scale.constant;
+  return scale.varies() ? "an array" : number.str();
+}
+
+void add_scales(AppendProblem& problem, const Scale& k_scale, const Scale& v_scale,
+                const Caches& caches, std::optional<int64_t> requests, Reads& reads) {
   const Broadcast to{requests, problem.kv_heads, caches.k.device()};
   const bool is_quantised =
       problem.from_dtype == DType::float8_e4m3 && problem.to_dtype == DType::float8_e4m3;
@@ -88,8 +112,12 @@ void add_scales(AppendProblem& problem, const Options& options, const Caches& ca
     require(factors.constant != 0, name, " is 0, but new tokens are divided by it. Give another.");
     return factors;
   };
-  problem.k.scale = check("k_scale", options.k_scale);
-  problem.v.scale = holds_latent(caches) ? problem.k.scale : check("v_scale", options.v_scale);
+  problem.k.scale = check("k_scale", k_scale);
+  problem.v.scale = check("v_scale", v_scale);
+  if (!holds_latent(caches) || are_equal(problem.k.scale, problem.v.scale, to)) return;
+  fail("v_scale (", describe(problem.v.scale), ") is not the same as k_scale (",
+       describe(problem.k.scale),
+       "), but a latent is stored once, with one scale. Pass one number or array as both.");
 }
 
 /// `to` may be `from` itself.
@@ -121,7 +149,10 @@ AppendProblem check_append(const View& k_view, const View& v_view, const Mutable
   AppendProblem problem = check_sides(k, v, caches);
   slots.require_integers().require_device(k.device(), "k_cache").require_shape({k.size(0)});
   problem.slots = slots.indices();
-  add_scales(problem, options, caches, 1, reads);
+  // Nothing is read back here, so a latent needs no v_scale.
+  const bool has_one_scale = holds_latent(caches) && is_one(options.v_scale);
+  add_scales(problem, options.k_scale, has_one_scale ? options.k_scale : options.v_scale, caches, 1,
+             reads);
   if (options.rotary) {
     require_positions(*options.rotary);
     problem.rotation = check_rotary(*options.rotary, k, problem.k.dim, reads);
@@ -158,7 +189,6 @@ AppendProblem check_appended(const Inputs::Appended& appended, const RunOptions&
     append.k = check_side(reads.add(q.alike("k_rope", *appended.k_rope, 3, layout)), rope->k, k);
     rope->k.require_apart_from(caches.k);
   }
-  add_scales(append, options, caches, std::nullopt, reads);
 
   std::optional<Argument> rotated;
   if (appended.rotary) {
@@ -174,6 +204,7 @@ AppendProblem check_appended(const Inputs::Appended& appended, const RunOptions&
     if (rope) rotated->require_apart_from(q);
     problem.q = append.q.to;
   }
+  add_scales(append, options.k_scale, options.v_scale, caches, std::nullopt, reads);
 
   for (const Argument* cache : {&caches.k, &caches.v, rope ? &rope->k : nullptr}) {
     if (cache == nullptr) continue;

@@ -20,18 +20,15 @@ void refuse_what_has_no_gradient(const Inputs& inputs, const Batch& batch,
   const auto refuse = [](bool is_given, const char* name, const char* remedy) {
     require(!is_given, name, " is given, but the backward pass does not take it. ", remedy);
   };
-  const auto scales = [](const Scale& scale) {
-    return !std::holds_alternative<double>(scale) || std::get<double>(scale) != 1;
-  };
   const char* multiply = "Multiply the array itself.";
   refuse(batch.block_table.rank > 0, "block_table", "Gather the pages into packed K and V.");
   refuse(batch.batch_index.has_value(), "batch_index", "Pass k[batch_index] and v[batch_index].");
   refuse(inputs.rope.has_value(), "q_rope", "Join the parts of q and of k.");
   refuse(inputs.appended.has_value(), "appended", "Pass K and V with those tokens in them.");
   refuse(options.tree_mask.has_value(), "tree_mask", "Attend to each branch, and merge.");
-  refuse(scales(options.q_scale), "q_scale", multiply);
-  refuse(scales(options.k_scale), "k_scale", multiply);
-  refuse(scales(options.v_scale), "v_scale", multiply);
+  refuse(!api::is_one(options.q_scale), "q_scale", multiply);
+  refuse(!api::is_one(options.k_scale), "k_scale", multiply);
+  refuse(!api::is_one(options.v_scale), "v_scale", multiply);
 }
 
 BackwardProblem::Tokens count_tokens(const Argument& array) {

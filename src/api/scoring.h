@@ -29,6 +29,10 @@ struct Broadcast {
   Device device;
 };
 
+inline bool is_one(const Scale& scale) {
+  return std::holds_alternative<double>(scale) && std::get<double>(scale) == 1;
+}
+
 Factors check_scale(const char* name, const Scale& scale, const Broadcast& to, Reads& reads);
 
 /// Fills in `scoring` and `ending`.

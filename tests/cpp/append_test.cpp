@@ -180,8 +180,9 @@ TEST_P(Append, TurnsKAndDividesByTheScales) {
       rotary.positions = Array::of(spec.index_dtype, {4}, {8, -1, 0, 5}, spec.layout);
       const std::vector<double> k_scales{0.3, -1.7};
       const Array k_scale = Array::of(DType::float32, {2}, k_scales, spec.layout);
-      append_to(caches, tokens, device(), {k_scale.on(device()), 0.007, rotary.on(device())});
-      EXPECT_TRUE(hold_only(caches, as_stored(spec, tokens, rotary, k_scales, 0.007)))
+      const double v_scale = spec.dims.is_latent() ? 1 : 0.007;
+      append_to(caches, tokens, device(), {k_scale.on(device()), v_scale, rotary.on(device())});
+      EXPECT_TRUE(hold_only(caches, as_stored(spec, tokens, rotary, k_scales, v_scale)))
           << spec.dims.qk << ", " << interleaved;
     }
   }
@@ -192,6 +193,28 @@ TEST_P(Append, StoresQuantisedTokensAsTheyAre) {
   const Tokens tokens(caches.spec, kE4m3, {3, 20});
   append_to(caches, tokens, device(), {.k_scale = 0.01, .v_scale = 3.0});
   EXPECT_TRUE(hold_only(caches, tokens));
+}
+
+TEST_P(Append, ALatentHasOneScale) {
+  const Scenario caches = empty_caches(2, {.dims = {320, 256, Cache::latent}});
+  const Tokens tokens(caches.spec, DType::bfloat16, {3, 20});
+  const auto with = [&](const Scale& k_scale, const Scale& v_scale) {
+    return [=, &caches, &tokens, this] { append_to(caches, tokens, device(), {k_scale, v_scale}); };
+  };
+  const Array scales = Array::of(DType::float32, {2}, {2, 4});
+  const Array equal = Array::of(DType::float32, {2}, {2, 4});
+  const Array other = Array::of(DType::float32, {2}, {2, 8});
+  EXPECT_TRUE(rejects("v_scale", with(2.0, 4.0)));
+  EXPECT_TRUE(rejects("v_scale", with(1.0, 4.0)));
+  EXPECT_TRUE(rejects("v_scale", with(scales.on(device()), 2.0)));
+  EXPECT_TRUE(rejects("v_scale", with(scales.on(device()), other.on(device()))));
+  EXPECT_NO_THROW(with(2.0, 2.0)());
+  EXPECT_NO_THROW(with(scales.on(device()), scales.on(device()))());
+  if (device().is_cpu()) {
+    EXPECT_NO_THROW(with(scales.on(device()), equal.on(device()))());
+  } else {
+    EXPECT_TRUE(rejects("v_scale", with(scales.on(device()), equal.on(device()))));
+  }
 }
 
 TEST_P(Append, RejectsBadOptions) {

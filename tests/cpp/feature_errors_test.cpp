@@ -162,11 +162,13 @@ constexpr Mistake kBadPacked[] = {
 };
 
 constexpr Mistake kBadLatent[] = {
+    {"(1) is not the same as k_scale (0.5)", "v_scale", [](Call& c) { c.run.k_scale = 0.5; }},
     {"not the same view of k", "v", [](Call& c) { fresh(c).v.data = c.inputs.q.data; }},
     {"Give it 1 to 16", "rotary_cos", [](Call& c) { rotary(c).cos.shape[1] = rotary(c).sin.shape[1] = 17; }},
 };
 
 constexpr Mistake kBadLatentApart[] = {
+    {"(2) is not the same as k_scale (1)", "v_scale", [](Call& c) { c.run.v_scale = 2.0; }},
     {"without k_rope", "k", [](Call& c) { fresh(c).k_rope.reset(); }},
     {"need [2, 1, 32]", "k_rope", [](Call& c) { given(fresh(c).k_rope).shape[2] = 16; }},
     {"overlaps", "rotated_q", [](Call& c) { given(fresh(c).rotated_q).data = writable(c.inputs.q); }},

@@ -219,6 +219,10 @@ void Scenario::make_scoring() {
   q_scale = broadcast_array(scoring.q_scale, spec, spec.heads.kv);
   k_scale = broadcast_array(scoring.k_scale, spec, spec.heads.kv);
   v_scale = broadcast_array(scoring.v_scale, spec, spec.heads.kv);
+  if (spec.append && spec.dims.is_latent()) {  // which is stored with one scale
+    v_scale = k_scale;
+    spec.run.v_scale = spec.run.k_scale;
+  }
   if (scoring.sink_logits) {
     sink_logits = Array(scoring.sink_dtype, {spec.heads.q}, spec.layout);
     for (int head = 0; head < spec.heads.q; ++head)
