@@ -37,6 +37,7 @@ add_library(trunkline_host OBJECT
   src/api/overlap.cpp
   src/api/plan.cpp
   src/api/plan_reuse.cpp
+  src/api/runtime.cpp
   src/api/scoring.cpp
   src/api/sizing.cpp
   src/cache/page_pool.cpp

@@ -79,6 +79,7 @@ Device read_device(const char* name, const nb::ndarray<nb::ro>& array) {
       ", cannot be read in place. Pass a plain copy of a supported dtype, in native byte order.");
 }
 
+/// An array of unsigned integers that stands for one of `dtype`.
 struct Bits {
   Bits(nb::object array, std::string_view dtype)
       : array(std::move(array)), dtype(dtype_named(dtype)) {}
@@ -117,18 +118,16 @@ bool is_contiguous(const nb::ndarray<nb::ro>& array) {
 class Allocation {
  public:
   Allocation(const std::vector<size_t>& shape, std::string_view dtype, std::optional<int> gpu)
-      : shape_(shape),
-        dtype_(dtype_named(dtype)),
-        device_(gpu ? Device::cuda(*gpu) : Device::cpu()) {
+      : shape_(shape), dtype_(dtype_named(dtype)), device_(device_of(gpu)) {
     bytes_ = size_of(dtype_);
     for (const size_t size : shape) bytes_ *= size;
     memory_ = allocate(device_, std::max<size_t>(bytes_, 1));
   }
 
   auto dlpack() {
-    const int type = device_.is_cpu() ? nb::device::cpu::value : nb::device::cuda::value;
     return nb::ndarray<nb::array_api>(memory_.get(), shape_.size(), shape_.data(), nb::find(this),
-                                      nullptr, format_of(dtype_).dlpack(), type, device_.index);
+                                      nullptr, format_of(dtype_).dlpack(), dlpack_type_of(device_),
+                                      device_.index);
   }
 
   void write(const nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>& from) {

@@ -49,6 +49,13 @@ class BorrowedBuffer {
 
 DType dtype_named(std::string_view name);
 
+/// The package names a device by its GPU's index, or by None for the CPU.
+inline Device device_of(std::optional<int> gpu) { return gpu ? Device::cuda(*gpu) : Device::cpu(); }
+
+inline int dlpack_type_of(Device device) {
+  return device.is_cpu() ? nb::device::cpu::value : nb::device::cuda::value;
+}
+
 void bind_arrays(nb::module_& module);
 
 }  // namespace trunkline::python

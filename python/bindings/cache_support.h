@@ -47,9 +47,9 @@ auto export_bits(Guarded<Cache>& guarded, Choose choose) {
   std::ranges::copy(view.shape, shape.begin());
   const nb::dlpack::dtype integer{static_cast<std::uint8_t>(nb::dlpack::dtype_code::Int),
                                   static_cast<std::uint8_t>(8 * size_of(view.dtype)), 1};
-  const int type = view.device.is_cpu() ? nb::device::cpu::value : nb::device::cuda::value;
   return nb::ndarray<nb::array_api>(view.data, view.rank, shape.data(), owner_of(std::move(memory)),
-                                    view.strides.data(), integer, type, view.device.index);
+                                    view.strides.data(), integer, dlpack_type_of(view.device),
+                                    view.device.index);
 }
 
 }  // namespace trunkline::python

@@ -54,10 +54,13 @@ std::optional<Rotary> read_rotary(const nb::tuple& values, Loans& loans) {
                 .positions = loans.borrow_optional("positions", values[3])};
 }
 
-AppendOptions read_append_options(const nb::tuple& scales, const nb::tuple& rotary, Loans& loans) {
-  return {.k_scale = read_scale("k_scale", scales[0], loans),
-          .v_scale = read_scale("v_scale", scales[1], loans),
-          .rotary = read_rotary(rotary, loans)};
+NewTokens read_new_tokens(const nb::tuple& arrays, const nb::tuple& scales, const nb::tuple& rotary,
+                          Loans& loans) {
+  return {.k = loans.borrow("k", arrays[0]),
+          .v = loans.borrow("v", arrays[1]),
+          .options = {.k_scale = read_scale("k_scale", scales[0], loans),
+                      .v_scale = read_scale("v_scale", scales[1], loans),
+                      .rotary = read_rotary(rotary, loans)}};
 }
 
 Inputs read_inputs(const nb::tuple& arrays, Loans& loans) {

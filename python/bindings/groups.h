@@ -13,7 +13,15 @@ namespace trunkline::python {
 /// (cos, sin, interleaved, positions), of which all arrays may be None.
 std::optional<Rotary> read_rotary(const nb::tuple& values, Loans& loans);
 
-AppendOptions read_append_options(const nb::tuple& scales, const nb::tuple& rotary, Loans& loans);
+struct NewTokens {
+  View k;
+  View v;
+  AppendOptions options;
+};
+
+/// `arrays` begin with k and v, and `scales` are theirs.
+NewTokens read_new_tokens(const nb::tuple& arrays, const nb::tuple& scales, const nb::tuple& rotary,
+                          Loans& loans);
 
 /// (q, k_cache, v_cache, q_rope, k_rope_cache, appended). The last is None, or (k, v, k_rope,
 /// rotary, rotated_q).

@@ -141,14 +141,12 @@ void bind_operations(nb::module_& module) {
   module.def("append", [](const nb::tuple& arrays, const nb::tuple& scales, const nb::tuple& rotary,
                           std::uintptr_t stream) {
     Loans loans;
-    const View k = loans.borrow("k", arrays[0]);
-    const View v = loans.borrow("v", arrays[1]);
+    const NewTokens added = read_new_tokens(arrays, scales, rotary, loans);
     const MutableView k_cache = loans.borrow("k_cache", arrays[2], Access::write);
     const MutableView v_cache = loans.borrow("v_cache", arrays[3], Access::write);
     const View slots = loans.borrow("slots", arrays[4]);
-    const AppendOptions options = read_append_options(scales, rotary, loans);
     const WithoutGil released;
-    append(k, v, k_cache, v_cache, slots, options, as_stream(stream));
+    append(added.k, added.v, k_cache, v_cache, slots, added.options, as_stream(stream));
   });
 
   module.def("rotate", [](const nb::tuple& arrays, const nb::tuple& values, std::uintptr_t stream) {

@@ -3,8 +3,6 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 
-#include <functional>
-
 #include "cache_support.h"
 #include "trunkline/paged_cache.h"
 
@@ -36,7 +34,7 @@ void construct(Cache* self, const nb::tuple& sizes, std::string_view dtype,
                                   .latent = read_flag("latent", sizes[5]),
                                   .page_size = read_integer("page_size", sizes[6]),
                                   .dtype = dtype_named(dtype),
-                                  .device = gpu ? Device::cuda(*gpu) : Device::cpu()};
+                                  .device = device_of(gpu)};
   const int pages = read_integer("pages", sizes[0]);
   const WithoutGil released;
   new (self) Cache(PagedCache(format, pages));
@@ -61,10 +59,10 @@ nb::tuple extend(Cache& self, const Integers& sequences, const Integers& counts,
 void append_to(Cache& self, Sequence sequence, const nb::tuple& arrays, const nb::tuple& scales,
                const nb::tuple& rotary, std::uintptr_t stream) {
   Loans loans;
-  const View k = loans.borrow("k", arrays[0]);
-  const View v = loans.borrow("v", arrays[1]);
-  const AppendOptions options = read_append_options(scales, rotary, loans);
-  self.use([&](PagedCache& cache) { cache.append(sequence, k, v, options, as_stream(stream)); });
+  const NewTokens added = read_new_tokens(arrays, scales, rotary, loans);
+  self.use([&](PagedCache& cache) {
+    cache.append(sequence, added.k, added.v, added.options, as_stream(stream));
+  });
 }
 
 /// A method whose arguments need no conversion.

@@ -20,7 +20,7 @@ void construct(GuardedCache* self, nb::handle kv_heads, nb::handle head_dim, std
   const SequenceCache::Format format{.kv_heads = read_integer("kv_heads", kv_heads),
                                      .head_dim = read_integer("head_dim", head_dim),
                                      .dtype = dtype_named(dtype),
-                                     .device = gpu ? Device::cuda(*gpu) : Device::cpu()};
+                                     .device = device_of(gpu)};
   const int tokens = read_integer("capacity", capacity);
   const WithoutGil released;
   new (self) GuardedCache(SequenceCache(format, tokens));
@@ -29,10 +29,10 @@ void construct(GuardedCache* self, nb::handle kv_heads, nb::handle head_dim, std
 void append_to(GuardedCache& self, const nb::tuple& arrays, const nb::tuple& scales,
                const nb::tuple& rotary, std::uintptr_t stream) {
   Loans loans;
-  const View k = loans.borrow("k", arrays[0]);
-  const View v = loans.borrow("v", arrays[1]);
-  const AppendOptions options = read_append_options(scales, rotary, loans);
-  self.use([&](SequenceCache& cache) { cache.append(k, v, options, as_stream(stream)); });
+  const NewTokens added = read_new_tokens(arrays, scales, rotary, loans);
+  self.use([&](SequenceCache& cache) {
+    cache.append(added.k, added.v, added.options, as_stream(stream));
+  });
 }
 
 /// The caches among the `inputs` are ignored.

@@ -33,7 +33,7 @@ Argument Argument::alike(const char* name, const View& view, int rank, const cha
 Argument::Argument(const char* name, const View& view, int rank, const char* layout,
                    bool in_sequences)
     : name_(name), layout_(layout), view_(view), in_sequences_(in_sequences) {
-  rank += lead();
+  rank += extra_axes();
   require(view.rank == rank, name, " has ", view.rank, " dimensions, but needs ", rank, ": ",
           layout, in_sequences ? ", with [batch, seq] for tokens" : "",
           view.rank < rank ? ". Add the missing axis, as in x[:, None]."
@@ -98,7 +98,7 @@ const Argument& Argument::require_shape(std::initializer_list<int64_t> shape) co
   const bool fits =
       std::ranges::all_of(shape, [&](int64_t wanted) { return size(axis++) == wanted; });
   require(fits, name_, " has shape ", dims(), ", but the other arguments need ",
-          Dims{shape.begin(), view_.rank - lead()}, ": ", layout_, ".");
+          Dims{shape.begin(), view_.rank - extra_axes()}, ": ", layout_, ".");
   return *this;
 }
 

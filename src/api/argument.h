@@ -47,7 +47,7 @@ class Argument {
   Device device() const { return view_.device; }
   int64_t size(int axis) const {
     return axis == 0 && in_sequences_ ? view_.shape[0] * view_.shape[1]
-                                      : view_.shape[axis + lead()];
+                                      : view_.shape[axis + extra_axes()];
   }
   std::optional<int64_t> sequence_tokens() const {
     return in_sequences_ ? std::optional(view_.shape[1]) : std::nullopt;
@@ -88,13 +88,13 @@ class Argument {
  private:
   Argument(const char* name, const View& view, int rank, const char* layout, bool in_sequences);
 
-  int lead() const { return in_sequences_ ? 1 : 0; }
+  int extra_axes() const { return in_sequences_ ? 1 : 0; }
   void* data(int64_t first_column) const;
 
   const char* name_;
   const char* layout_;
   View view_;
-  bool in_sequences_;
+  bool in_sequences_;  // the first two axes are [batch, seq]
 };
 
 }  // namespace trunkline::api

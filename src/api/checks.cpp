@@ -57,6 +57,10 @@ Mask check_mask(const PlanOptions& options) {
   return mask;
 }
 
+Form form_of(const Layer& layer, bool has_packed_caches) {
+  return {layer.q.sequence_tokens(), has_packed_caches, layer.caches.k.size(1) == 0};
+}
+
 void check_workspace(const Buffer& workspace, const Argument& q, const Written& written,
                      const Reads& reads) {
   // As bytes, in rows short enough to be sizes.
@@ -83,7 +87,7 @@ Purpose check_plan(const Inputs& inputs, const Batch& batch, const PlanOptions& 
   require(options.sm_margin >= 0, "sm_margin is ", options.sm_margin,
           ". Give the number of SMs to leave free, or 0.");
   Shape shape = layer.shape;
-  // Rows are gathered either way, so packing never loses.
+  // The default is to pack, which never loses, since rows are gathered either way.
   if (!options.pack_gqa.value_or(true)) {
     shape.repeats = shape.group();
     shape.kv_heads = shape.q_heads;
@@ -93,8 +97,7 @@ Purpose check_plan(const Inputs& inputs, const Batch& batch, const PlanOptions& 
                        .share = options.share,
                        .batch_invariant = options.batch_invariant,
                        .forced_splits = options.num_splits},
-          .form = {layer.q.sequence_tokens(), batch.cu_seqlens_k.has_value(),
-                   layer.caches.k.size(1) == 0},
+          .form = form_of(layer, batch.cu_seqlens_k.has_value()),
           .device = layer.q.device(),
           .q_tokens = layer.q.size(0)};
 }
@@ -106,8 +109,7 @@ Run check_run(const Inputs& inputs, const Outputs& outputs, const RunOptions& op
   const Layer layer(inputs, purpose.form.has_packed_caches);
   const auto& [q, caches, rope, given] = layer;
   layer.require_plan_for(shape, purpose.device);
-  require(Form{q.sequence_tokens(), purpose.form.has_packed_caches, caches.k.size(1) == 0} ==
-              purpose.form,
+  require(form_of(layer, purpose.form.has_packed_caches) == purpose.form,
           "q and k_cache have shapes ", q.dims(), " and ", caches.k.dims(),
           ", but the plan is for others. Make a plan for these arrays.");
   const Written written(outputs, q, q.size(0), shape.q_heads, shape.v_dim);

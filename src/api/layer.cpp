@@ -113,7 +113,8 @@ Layer::Layer(const Inputs& inputs, bool has_packed_caches)
   check_head_dim(v, kMaxVDim);
   check_queries(q, k);
   if (inputs.rope) rope = check_rope(*inputs.rope, q, caches, has_packed_caches);
-  // A smaller K may stand in for V just while planning, and its second reading hits the cache.
+  // A narrow K that is also V counts as two caches: a caller may have passed it twice only to plan,
+  // and reading it again costs little.
   const bool is_latent = rope || (k.size(3) > kMaxSeparateDim && v.is_first_columns_of(k));
   shape = {.q_heads = static_cast<int32_t>(q.size(1)),
            .kv_heads = static_cast<int32_t>(k.size(2)),

@@ -29,6 +29,7 @@ Factors check_factors(const char* name, View view, const Broadcast& to, Reads& r
           .head_stride = array.stride(1)};
 }
 
+/// Takes the constant scales into the unit too, so that they cost nothing per score.
 void choose_unit(const RunOptions& options, int32_t qk_dim, Scoring& scoring) {
   const double given = options.scale.value_or(1 / std::sqrt(qk_dim));
   require(std::abs(given) < kMaxFloat, "scale is ", given, ". Give a finite float32 value.");
@@ -72,8 +73,8 @@ void check_dropout(const Dropout& dropout, const Layer& layer, Problem& problem,
   Factors& v_scale = problem.ending.v_scale;
   require(layer.shape.kv_dtype != DType::float8_e4m3 && !layer.shape.latent && !v_scale.varies(),
           "dropout is ", p,
-          ", but FP8, a latent and an array for v_scale are for inference. Leave "
-          "it at 0, or pass separate K and V of 16 or 32 bits.");
+          ", but FP8, a latent and an array for v_scale are for inference. Leave it at 0, or pass "
+          "separate K and V of 16 or 32 bits.");
   Dropper& dropper = problem.scoring.dropper;
   dropper = {.is_on = true,
              .threshold = static_cast<uint32_t>(std::lround(p * 0x10000)),

@@ -4,23 +4,10 @@
 #include <optional>
 
 #include "api/layer.h"
+#include "api/reads.h"
 #include "core/work.h"
 
 namespace trunkline::api {
-
-/// The arrays that a call only reads, which nothing that it writes may overlap.
-class Reads {
- public:
-  const Argument& add(const Argument& argument) { return each_.at(count_++).emplace(argument); }
-
-  void require_apart_from(const Argument& written) const {
-    for (size_t i = 0; i < count_; ++i) written.require_apart_from(*each_[i]);
-  }
-
- private:
-  std::array<std::optional<Argument>, 20> each_;
-  size_t count_ = 0;
-};
 
 /// What arrays by request and head must fit.
 struct Broadcast {

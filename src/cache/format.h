@@ -11,7 +11,7 @@ inline void check_elements(int64_t kv_heads, DType dtype, Device device) {
   require<TypeError>(
       dtype == DType::float16 || dtype == DType::bfloat16 || dtype == DType::float8_e4m3 ||
           (dtype == DType::float32 && device.is_cpu()),
-      "dtype is ", dtype, ". Give float16, bfloat16, float8_e4m3 or, on the CPU, ", "float32.");
+      "dtype is ", dtype, ". Give float16, bfloat16, float8_e4m3 or, on the CPU, float32.");
   require(kv_heads > 0 && kv_heads <= kMaxHeads, "kv_heads is ", kv_heads, ". Give 1 to ",
           kMaxHeads, ".");
 }
