@@ -43,9 +43,11 @@ template <int kQueries>
 TL_DEVICE uint32_t kept_of_keys(const Dropper& dropper, const DropSite& at) {
   static_assert(kQueries <= 64);
   const int lane = lane_index();
+  // A lane's four bytes are for its query and the one 32 on, under each of two blocks of keys.
+  constexpr int kByteStep = kQueries <= kWarpSize ? 2 : 1;
   uint32_t drawn = 0;
 #pragma unroll 1
-  for (int byte = 0; byte<4; byte += kQueries> kWarpSize ? 1 : 2) {
+  for (int byte = 0; byte < 4; byte += kByteStep) {
     drawn |= draw(dropper, at, byte % 2 * kWarpSize + lane, byte / 2) << 8 * byte;
   }
   uint32_t kept = 0;

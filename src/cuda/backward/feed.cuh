@@ -37,6 +37,7 @@ class TileFeed {
   TL_DEVICE int wait_for(uint32_t step, const Walk<Config>& walk) {
     load_ahead(step + kLead);
     ptx::wait(shared_.full[step % kStages], step / kStages % 2);
+    // A tile that came wholly in boxes has no stores to publish.
     const Range tile{walk.position, walk.position + Config::kPassingRows};
     if (!Config::has_boxes(params_) || !walk.rows.covers(tile)) Config::publish_stores();
     return static_cast<int>(step % kStages);
@@ -85,6 +86,7 @@ class TileFeed {
     const bool is_present = ahead_.rows.contains(ahead_.position + row + own_row);
 
     ptx::wait(shared_.empty[stage], (step / kStages + 1) % 2);
+    // A strip of Q brings its rows' LSEs, and one of dO their deltas.
     if (Config::kOwnsKeys && lane_index() < kWarpRows) {
       const RowTerms& from =
           params_.job

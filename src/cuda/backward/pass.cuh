@@ -89,9 +89,12 @@ class Pass {
     meeting_[1] = share_.meeting(problem().mask, position(1), lap);
   }
 
-  /// Calls `visit(i, term)` for each score, with its query's delta or LSE.
-  template <bool kIsDelta, class Visit>
+  enum class Term : std::uint8_t { lse, delta };
+
+  /// Calls `visit(i, term)` for each score, with its query's term.
+  template <Term kTerm, class Visit>
   TL_DEVICE void with_terms(int stage, Visit visit) const {
+    constexpr bool kIsDelta = kTerm == Term::delta;
     const auto& terms = shared_.terms[stage];
     const auto* pairs =
         reinterpret_cast<const Packet<float, 2>*>(kIsDelta ? terms.delta : terms.lse_log2);
@@ -115,8 +118,9 @@ class Pass {
       kept = draw_kept(walk);
       drop_both_rows(d_p, kept);
     }
-    with_terms<true>(stage, [&](int i, float delta)
-                                TL_LAMBDA { d_p[i] = d_p[i] * scoring.dropper.gain - delta; });
+    with_terms<Term::delta>(stage, [&](int i, float delta) TL_LAMBDA {
+      d_p[i] = d_p[i] * scoring.dropper.gain - delta;
+    });
 
     ScoreTile scores(s, walk.position, meeting_);
     if (TL_SELDOM(!scoring.is_plain)) {
@@ -125,7 +129,7 @@ class Pass {
       if (scoring.is_capped) {
         scores.cap();
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) d_p[i] *= 1 - s[i] * s[i];
+        for (int i = 0; i < kCount; ++i) d_p[i] *= 1 - s[i] * s[i];  // tanh's derivative
       }
       if (scoring.slopes.varies()) {
         const float slope =
@@ -135,7 +139,7 @@ class Pass {
       }
     }
     scores.mask();
-    with_terms<false>(stage, [&](int i, float lse) TL_LAMBDA {
+    with_terms<Term::lse>(stage, [&](int i, float lse) TL_LAMBDA {
       s[i] = ptx::exp2(s[i] * scoring.unit.log2 - lse);
       d_p[i] *= s[i];
     });

@@ -24,6 +24,11 @@ namespace trunkline::cuda {
 constexpr int kBothGroups = 2;  // as an item's owner; 0 and 1 name one group
 constexpr int kMaxKvLoaders = kGroupWarps - 1;
 
+// The names for `ptx::sync_some`.
+constexpr int kFirstGroupBarrier = 1;                      // one for each math group
+constexpr int kFirstPairBarrier = kFirstGroupBarrier + 2;  // one for warp i of both groups
+constexpr int kLoadersBarrier = kFirstPairBarrier + kGroupWarps;
+
 /// Loaders see every array as 16-bit columns, so for FP8 `job` has half the strides.
 struct BlockParams {
   Job job;
@@ -119,7 +124,6 @@ TL_DEVICE int count_kv_loaders(const typename Config::Params& params) {
 /// can: when it has asked for all of the one before.
 template <class Config>
 TL_DEVICE Range take_from_queue(const typename Config::Params& params, Shared<Config>& shared) {
-  constexpr int kLoadersBarrier = 7;  // after those of the latent loops
   const int threads = (count_kv_loaders<Config>(params) + 1) * kWarpSize;
   Tally& tally = *params.job.work.tally;
   const Range queue{tally.items - tally.queued, tally.items};

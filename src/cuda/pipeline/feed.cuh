@@ -128,7 +128,8 @@ class Feed {
   Shared<Config>& shared_;
   int group_;
   uint32_t parities_ = 0;
-  // A plain 0 would be set before the warp takes more registers, and so need one of the first few.
+  // ptxas would set a plain 0 before `grow_registers`, and so hold it in one of the few registers
+  // that a loading warp has too. It cannot move a shuffle.
   Range part_{0, ptx::shuffle(0, 0)};
   bool is_last_part_ = true;
   int32_t position_ = 0;

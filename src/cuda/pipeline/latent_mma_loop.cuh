@@ -69,7 +69,7 @@ class LatentMmaLoop {
   }
 
   TL_DEVICE auto& memory() const { return feed_.queries().narrow[feed_.group()]; }
-  TL_DEVICE void meet() const { ptx::sync_some(1 + feed_.group(), kGroupThreads); }
+  TL_DEVICE void meet() const { ptx::sync_some(kFirstGroupBarrier + feed_.group(), kGroupThreads); }
 
   TL_DEVICE void load_queries() {
     const auto& tiles = memory().tiles;

@@ -121,10 +121,11 @@ void attend(const Job& job, const Hardware& hardware, cudaStream_t stream) {
   Params params{block_params(job), false, {}, {}};
   const Problem& problem = params.job.problem;
   const Shape& shape = problem.shape;
-  params.has_maps =
-      params.kv_aligned && shape.page_size >= kStripRows &&
-      describe_cache(params.k_map, problem.k, shape, params.k_columns, kPanelColumns, kStripRows) &&
-      describe_cache(params.v_map, problem.v, shape, params.v_columns, kPanelColumns, kStripRows);
+  const auto describe = [&](CUtensorMap& map, const PagedArray& cache, int columns) {
+    return describe_boxes(map, cache, {columns, shape.page_size, shape.cache_heads(), shape.pages});
+  };
+  params.has_maps = params.kv_aligned && describe(params.k_map, problem.k, params.k_columns) &&
+                    describe(params.v_map, problem.v, params.v_columns);
 
   with_hopper_config(shape, [&]<class Chosen>(Chosen) {
     launch(kernel_for<Chosen>(shape),

@@ -8,6 +8,8 @@ namespace {
 
 using namespace gradient;
 
+static_assert(kBoxRows == kWarpRows && kBoxColumns == kPanelColumns);
+
 struct MappedParams : PassParams {
   bool has_maps;
   Divisor in_a_row[2];     ///< by side
@@ -61,21 +63,20 @@ bool sums_d_q(const BackwardProblem& problem) {
   return !problem.deterministic && dim > kSummedDim / 2 && dim <= kSummedDim;
 }
 
+/// Each row of [batch, seq] stands for a page, and packed tokens for a single one.
 bool describe_side(MappedParams& params, Side side) {
   const BackwardProblem& problem = params.job.problem;
   const bool is_keys = side == Side::keys;
   const BackwardProblem::Tokens tokens = is_keys ? problem.k_tokens : problem.q_tokens;
   const int32_t in_a_row = tokens.in_a_row;
-  if (tokens.count == 0 || in_a_row < kWarpRows) return false;
+  if (tokens.count == 0) return false;
   params.in_a_row[static_cast<int>(side)] = Divisor(in_a_row);
-  const Shape sizes{.kv_heads = is_keys ? problem.shape.kv_heads : problem.shape.q_heads,
-                    .pages = tokens.count / in_a_row,
-                    .page_size = in_a_row};
+  const int32_t heads = is_keys ? problem.shape.kv_heads : problem.shape.q_heads;
   const auto describe = [&](int operand, const TokenArray& array, int dim) {
     const PagedArray rows{array.data, array.sequence_gap + in_a_row * array.token_stride,
                           array.token_stride, array.head_stride};
-    return describe_cache(params.maps[static_cast<int>(side)][operand], rows, sizes, dim,
-                          kPanelColumns, kWarpRows);
+    return describe_boxes(params.maps[static_cast<int>(side)][operand], rows,
+                          {dim, in_a_row, heads, tokens.count / in_a_row});
   };
   return describe(0, is_keys ? problem.k : problem.q, problem.shape.qk_dim) &&
          describe(1, is_keys ? problem.v : problem.d_out, problem.shape.v_dim);

@@ -97,14 +97,14 @@ class SummingProducts : public GroupProducts<T, Config> {
   TL_DEVICE void add(typename Base::Gradients& gradients, const typename Base::Weights& weights,
                      int stage, uint32_t step, const gradient::Share<Config>& share,
                      const gradient::Walk<Config>& walk) {
-    // Whoever has shared the last step's dS is done with that of three steps ago, whose tile is
-    // next.
+    // This also frees the tile that comes next: a warp shares a step's dS only after the step
+    // before, in which it multiplied that tile.
     wait_for_scores_before(step);
     share_scores(weights, step % kTurns);
     float d_q[kColumns / 2];
     start_d_q_before(step, d_q);
     Base::start_adding(gradients, weights, stage);
-    ptx::wgmma_wait<2>();
+    ptx::wgmma_wait<2>();  // for dQ, while dK and dV still run
     add_to_sums(d_q);
     Base::finish_adding(gradients);
 

@@ -4,8 +4,11 @@
 #include <cuda.h>
 
 #include "cuda/pipeline/kv_loader.cuh"
+#include "cuda/sm90/tensor_map.h"
 
 namespace trunkline::cuda::sm90 {
+
+static_assert(kBoxRows == kStripRows && kBoxColumns == kPanelColumns);
 
 struct Params : BlockParams {
   bool has_maps;
@@ -58,7 +61,7 @@ class Boxes {
 
   template <class KvTile>
   TL_DEVICE void start(KvTile& tile, Half half, ptx::Barrier& full) const {
-    constexpr uint32_t kBoxBytes = kStripRows * kPanelColumns * sizeof(uint16_t);
+    constexpr uint32_t kBoxBytes = kBoxRows * kBoxColumns * sizeof(uint16_t);
     const int lane = lane_index();
     const uint32_t lanes = lanes_ & ((1U << kStrips * KvTile::kPanels) - 1);
     if (lane == 0) ptx::arrive_expecting(full, ptx::count_bits(lanes) * kBoxBytes);

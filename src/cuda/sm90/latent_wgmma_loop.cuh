@@ -69,12 +69,12 @@ class LatentColumns {
         fence_(params, feed) {}
 
  protected:
-  static constexpr int kFirstPairBarrier = 3;  // after those of the narrow loop
   static constexpr int kTokens = Config::kRows;
 
   /// O += P V
   TL_DEVICE void start_values(const KvSlot& tile) {
     const Operand v(feed_.wait_for_v(tile));
+    // The leader has fenced this tile for its scores.
     if constexpr (kFirst > 0) fence_.before_reading(tile.position, kTokens);
     start_adding_values<T>(state_.o, p_, v, kFirst);
   }
