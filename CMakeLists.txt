@@ -13,6 +13,8 @@ option(TRUNKLINE_WERROR "Treat warnings as errors" OFF)
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
+# A parent project without a build type would leave the kernels unoptimised.
+add_compile_options("$<$<CONFIG:>:-O3>")
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
@@ -69,7 +71,7 @@ target_link_libraries(trunkline PRIVATE $<BUILD_INTERFACE:trunkline_host_objects
 include(cmake/cpu.cmake)
 include(cmake/cuda.cmake)
 
-if(SKBUILD)
+if(SKBUILD AND PROJECT_IS_TOP_LEVEL)
   add_subdirectory(python)
 elseif(TRUNKLINE_INSTALL)
   include(cmake/install.cmake)
