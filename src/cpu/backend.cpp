@@ -30,6 +30,51 @@ class Buffer {
   size_t bytes_ = 0;
 };
 
+/// Hands out a plan's shares, and then its queued items.
+class Claims {
+ public:
+  explicit Claims(const Work& work) : work_(work), shares_(work.tally->shares) {}
+
+  ItemSource source() {
+    return {[](void* self) { return static_cast<Claims*>(self)->claim(); }, this};
+  }
+
+ private:
+  Range claim() {
+    while (const std::optional<int64_t> share = shares_.take()) {
+      const Range items{work_.share_begin[*share], work_.share_begin[*share + 1]};
+      if (!items.empty()) return items;
+    }
+    return claim_queued();
+  }
+
+  /// Small items go out several at a time. They are neighbouring heads, whose rows share lines and
+  /// pages of memory.
+  Range claim_queued() {
+    constexpr int64_t kScoresPerClaim = 1 << 15;
+    constexpr int32_t kLeastClaimsLeft = 4;  // for each thread
+    const Tally& tally = *work_.tally;
+    const int32_t first = work_.share_begin[tally.shares];
+    int32_t taken = taken_.load(std::memory_order_relaxed);
+    int32_t count = 0;
+    do {
+      if (taken == tally.queued) return {};
+      const int32_t most = (tally.queued - taken) / (kLeastClaimsLeft * tally.workers);
+      int64_t scores = 0;
+      count = 0;
+      do {
+        const WorkItem& item = work_.items[first + taken + count];
+        scores += int64_t{item.rows.size()} * item.heads.size() * item.tokens.size();
+      } while (++count < most && scores < kScoresPerClaim);
+    } while (!taken_.compare_exchange_weak(taken, taken + count, std::memory_order_relaxed));
+    return {first + taken, first + taken + count};
+  }
+
+  const Work& work_;
+  Tickets shares_;
+  std::atomic<int32_t> taken_ = 0;
+};
+
 class Runner final : public plan::Runner {
  public:
   explicit Runner(const Shape& shape)
@@ -84,15 +129,12 @@ class Runner final : public plan::Runner {
     const Tally& tally = *job.work.tally;
     const int32_t vectors = job.rows_for_merge() * shape_.q_heads;
     const int32_t per_merge = ceil_div(vectors, std::max(tally.shares, tally.workers));
-    Tickets shares(tally.shares + tally.queued);
+    Claims claims(job.work);
     Tickets merges(ceil_div(vectors, per_merge));
 
     // Any thread may run any share: each item has its own states, so the bits do not depend on it.
     in_parallel(std::min(threads_, thread_limit()), [&](int thread, auto wait_for_all) {
-      shares.take_each([&](int64_t share) {
-        kernels.attend(job, items_of(static_cast<int32_t>(share)),
-                       scratch_.get() + thread * scratch_bytes_);
-      });
+      kernels.attend(job, claims.source(), scratch_.get() + thread * scratch_bytes_);
       if (job.needs_no_merge()) return;
       wait_for_all();
       merges.take_each([&](int64_t ticket) {
@@ -110,15 +152,6 @@ class Runner final : public plan::Runner {
   }
 
  private:
-  /// Each queued item counts as a share of its own, after the others.
-  Range items_of(int32_t share) const {
-    const Work& work = planned_.work;
-    const int32_t shares = work.tally->shares;
-    if (share < shares) return {work.share_begin[share], work.share_begin[share + 1]};
-    const int32_t item = work.share_begin[shares] + share - shares;
-    return {item, item + 1};
-  }
-
   Shape shape_;
   const Isa& isa_;
   size_t scratch_bytes_;

@@ -9,13 +9,19 @@
 
 namespace trunkline::cpu {
 
+/// Hands a thread its runs of items, and at last an empty one.
+struct ItemSource {
+  Range (*claim)(void* context);
+  void* context;
+};
+
 struct Kernels {
   plan::Loop (*narrow_loop)(const Shape&);
   plan::Loop (*wide_loop)(const Shape&);
 
   /// What `attend` needs, aligned to 64 bytes, for any item of the shape.
   size_t (*scratch_bytes)(const Shape&);
-  void (*attend)(const Job&, Range items, void* scratch);
+  void (*attend)(const Job&, ItemSource, void* scratch);
   /// Writes outputs from their states. Vector v is query head v % q_heads of row v / q_heads.
   void (*merge_stored)(const Job&, Range vectors);
 

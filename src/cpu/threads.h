@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstdint>
 #include <mutex>
+#include <optional>
 
 namespace trunkline::cpu {
 
@@ -45,14 +46,17 @@ class alignas(64) Tickets {
  public:
   explicit Tickets(int64_t count) : count_(count) {}
 
+  std::optional<int64_t> take() {
+    const int64_t ticket = next_.fetch_add(1, std::memory_order_relaxed);
+    return ticket < count_ ? std::optional(ticket) : std::nullopt;
+  }
+
   template <class Visit>
   void take_each(Visit visit) {
-    for (int64_t i = take(); i < count_; i = take()) visit(i);
+    while (const std::optional<int64_t> ticket = take()) visit(*ticket);
   }
 
  private:
-  int64_t take() { return next_.fetch_add(1, std::memory_order_relaxed); }
-
   std::atomic<int64_t> next_ = 0;
   int64_t count_;
 };

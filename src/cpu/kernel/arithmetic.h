@@ -7,6 +7,7 @@
 // q is put in the same order once, and the output back once.
 #pragma once
 
+#include "core/problem.h"
 #include "cpu/kernel/convert.h"
 
 namespace trunkline::cpu::TL_ISA {
@@ -16,15 +17,15 @@ constexpr int kBandDims = 2 * kLanes;
 /// The number of dims in a band is this type, or an int (a multiple of 8) for a row's short last.
 using WholeBand = Constant<kBandDims>;
 
-TL_INLINE int count_bands(int dim) { return ceil_div(dim, kBandDims); }
+TL_INLINE int count_bands(unsigned dim) { return static_cast<int>(ceil_div(dim, kBandDims)); }
 
 /// Calls `visit(band, dims in it)`.
 template <class Visit>
-TL_INLINE void for_each_band(int dim, Visit visit) {
-  const int whole = dim / kBandDims;
-  for (int band = 0; band < whole; ++band) visit(band, WholeBand{});
+TL_INLINE void for_each_band(unsigned dim, Visit visit) {
+  const int64_t whole = dim / kBandDims;
+  for (int64_t band = 0; band < whole; ++band) visit(band, WholeBand{});
   if constexpr (kBandDims > 8) {
-    if (dim % kBandDims != 0) visit(whole, dim % kBandDims);
+    if (dim % kBandDims != 0) visit(whole, static_cast<int>(dim % kBandDims));
   }
 }
 
@@ -136,6 +137,20 @@ struct PairedBf16 {
 };
 
 #endif
+
+/// For products that are unrolled whole. With AVX2's few registers, the compiler would reorder them
+/// until they spill, and copy the sums around.
+template <class Math>
+struct InOrder {
+  TL_INLINE static Floats dot(Floats sum, Floats a, Floats b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return Math::dot(sum, a, b);
+#endif
+  }
+};
 
 /// Whether the sums of an arithmetic are narrower than fp32.
 template <class Math>
@@ -273,6 +288,39 @@ class LaneOrder {
     band[0] = low;
   }
 };
+
+/// A row of sums, whose bands lie `stride` vectors apart.
+struct BandedRow {
+  const Floats* first;
+  int stride;
+};
+
+/// Writes `change` of each of a row's vectors, with the dims in their natural order.
+template <class Math, class T, class Change>
+TL_INLINE void write_row(BandedRow row, int dim, T* to, Change change) {
+  for_each_band(dim, [&](int64_t band, auto dims) TL_LAMBDA {
+    const Floats* from = row.first + band * row.stride;
+    Floats x[] = {change(from[0] * Math::kGain), change(from[1] * Math::kGain)};
+    T room[kBandDims];
+    constexpr bool kIsWhole = std::is_same_v<decltype(dims), WholeBand>;
+    T* whole = kIsWhole ? to + band * kBandDims : room;
+    if constexpr (std::is_same_v<T, Bf16>) {
+      // As in `load_key`, even and odd dims meet without a shuffle.
+      if constexpr (!std::is_same_v<Math, Widened<Bf16>>) {
+        LaneOrder<Math>::undo(x);
+        LaneOrder<Widened<Bf16>>::apply(x);
+      }
+      store(whole, bf16_on_top(x[0]) >> 16 | (bf16_on_top(x[1]) & 0xFFFF0000));
+    } else {
+      LaneOrder<Math>::undo(x);
+      store_floats(whole, x[0]);
+      store_floats(whole + kLanes, x[1]);
+    }
+    for (int i = 0; !kIsWhole && i < dims; i += kDimMultiple) {
+      std::memcpy(to + band * kBandDims + i, room + i, kDimMultiple * sizeof(T));
+    }
+  });
+}
 
 /// The register-blocked product C += A B, over a multiple of kUnroll steps. `a(row, step)` is one
 /// operand, `b(step, vectors)` fills one row of B, and `aside(step % kUnroll)` may prefetch.

@@ -10,11 +10,16 @@ TL_INLINE Floats widen(Halves halves, Bf16) {
   return as<Floats>(__builtin_convertvector(halves, Words) << 16);
 }
 
-TL_INLINE Halves round_to(Floats x, Bf16) {
+/// The nearest bf16, in the upper half of each lane. The lower half means nothing.
+TL_INLINE Words bf16_on_top(Floats x) {
   const auto bits = as<Words>(x);
   const Words nearest_even = bits + 0x7FFF + ((bits >> 16) & 1);
   // NOLINTNEXTLINE(misc-redundant-expression): a NaN must not be rounded into an infinity
-  return __builtin_convertvector((x != x ? bits | 0x400000 : nearest_even) >> 16, Halves);
+  return x != x ? bits | 0x400000 : nearest_even;
+}
+
+TL_INLINE Halves round_to(Floats x, Bf16) {
+  return __builtin_convertvector(bf16_on_top(x) >> 16, Halves);
 }
 
 #if defined(__AVX512F__)

@@ -42,9 +42,7 @@ class KeySums {
 template <class Math>
 void write_gradient(const Floats* sums, int stride, float factor, int dim,
                     typename Math::Element* to) {
-  Floats row[kMaxSeparateDim / kLanes];
-  gather_row<Math>(sums, stride, count_bands(dim), factor, row);
-  transform(reinterpret_cast<const float*>(row), to, dim, [](Floats x, Floats) { return x; });
+  write_row<Math>({sums, stride}, dim, to, [=](Floats x) TL_LAMBDA { return x * factor; });
 }
 
 /// The products. `Dots` says only how operands multiply, so one copy serves several dtypes.
@@ -73,7 +71,7 @@ struct GradientProducts {
                                       const Floats* k, int bands) {
     add_weighted_values<Dots, kSumStride, kKeyStride>(
         d_q, rows, k, bands,
-        [=](int) {
+        [=](Range) {
           return Range{0, tokens / kPack};
         },
         [](int) { return 1.0F; },
@@ -86,8 +84,8 @@ struct GradientProducts {
                                       int bands) {
     add_weighted_values<Dots, KeySums::kBandStride, kRowStride>(
         sums, tokens, rows, bands,
-        [=](int token) {
-          return Range{first_rows[token] / kPack, end_row / kPack};
+        [=](Range block) {
+          return Range{first_rows[block.begin] / kPack, end_row / kPack};
         },
         [](int) { return 1.0F; }, Weights<kOperandsOfToken, 1>{weights}, [](int) {});
   }

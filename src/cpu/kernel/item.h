@@ -1,20 +1,21 @@
-// What both loops do around their arithmetic: find an item's q, K and V, and store its results.
+// What both loops do around their arithmetic: load an item's q, and store its results.
 #pragma once
 
-#include "cpu/kernel/panel.h"
+#include "cpu/kernel/arithmetic.h"
 #include "cpu/kernel/prefetch.h"
 #include "cpu/kernel/scoring.h"
-#include "cpu/kernel/scratch.h"
 #include "cpu/kernels.h"
 
 namespace trunkline::cpu::TL_ISA {
 
-TL_INLINE void write_result(const Result& result, int64_t token, int64_t head, int first_dim,
-                            const float* vector, int dims, const Finished& finished) {
+/// Writes the LSE of one token and head, and calls `write(out, from sums to outputs)`.
+template <class Write>
+TL_INLINE void write_result(const Result& result, int64_t token, int64_t head,
+                            const Finished& finished, Write write) {
   with_element(result.dtype, [&, factor = finished.factor]<class T>(T) TL_LAMBDA {
     const Ints is_wanted = splat(factor) != 0;
-    transform(vector, result.out.at<T>(token, head) + first_dim, dims,
-              [=](Floats x, Floats) { return as<Floats>(as<Ints>(x * factor) & is_wanted); });
+    write(result.out.at<T>(token, head),
+          [=](Floats x) TL_LAMBDA { return where(is_wanted, x * factor); });
   });
   if (result.lse.data != nullptr) *result.lse.at<float>(token, head) = finished.lse();
 }
@@ -35,104 +36,15 @@ TL_INLINE int count_key_bands(const Shape& shape) {
   return count_bands(shape.k_dim()) + (shape.latent ? count_bands(shape.v_dim) : 0);
 }
 
-/// Walks a run of items, up to kTokens tokens at a time.
-template <class T, int kTokens>
-class KvTile {
- public:
-  Range tokens;
-  /// The position of entry 0. With chunks it may lie before `tokens`, so that a token's place among
-  /// the operands of an instruction does not depend on where its item begins.
-  int32_t origin = 0;
-  /// Each token's K and V, under the item's first head. Entries outside `tokens` repeat the
-  /// nearest, so that a loop can overrun into memory that is safe to read.
-  const T* k[kTokens];
-  const T* v[kTokens];
-
-  KvTile(const Job& job, const WorkItem* first, const WorkItem* end)
-      : job_(job), item_(first), end_(end) {
-    start_at(first->tokens.begin);
-    find_rows();
-  }
-
-  bool exists() const { return item_ < end_; }
-  bool belongs_to(const WorkItem* item) const { return item_ == item; }
-  int heads() const { return item_->heads.size(); }
-
-  /// Lists the memory of some of its tokens, counted from the first, under its first `heads` heads.
-  template <class List>
-  void list_rows(List& list, Range some, int heads) const {
-    const Problem& problem = job_.problem;
-    const Shape& shape = problem.shape;
-    const int first = tokens.begin - origin + some.begin;
-    const bool is_one_row = shape.latent && (shape.k_dim() == 0 || k[0] == v[0] + shape.v_dim);
-    if (!is_one_row) list.add(k + first, some.size(), problem.k, heads, shape.k_dim());
-    list.add(v + first, some.size(), problem.v, heads, is_one_row ? shape.qk_dim : shape.v_dim);
-  }
-
-  void advance(int tiles = 1) {
-    for (int i = 0; i < tiles && exists(); ++i) {
-      if (tokens.end < item_->tokens.end) {
-        start_at(tokens.end);
-      } else if (++item_ < end_) {
-        start_at(item_->tokens.begin);
-      }
-    }
-    if (tiles > 0 && exists()) find_rows();
-  }
-
- private:
-  void start_at(int32_t begin) {
-    const Range rest = first_part({begin, item_->tokens.end}, item_->chunking);
-    int32_t end = begin + kTokens;
-    origin = begin;
-    if (item_->chunking != Chunking::none) {
-      end -= (begin - chunk_at(begin).tokens.begin) % kTokens;
-      origin &= -plan::kTileAlignment;
-    }
-    tokens = {begin, lesser(end, rest.end)};
-  }
-
-  void find_rows() {
-    const PagedArray k_cache = job_.problem.k;
-    const PagedArray v_cache = job_.problem.v;
-    const int32_t page_size = job_.problem.shape.page_size;
-    const int32_t repeats = job_.problem.shape.repeats;
-    const int32_t head = repeats == 1 ? item_->heads.begin : item_->heads.begin / repeats;
-    const int32_t place = tokens.begin + item_->shift;
-    const int32_t* page = job_.work.pages + (item_->table + place / page_size);
-    const int first = tokens.begin - origin;
-    const int count = tokens.end - origin;
-    int i = first;
-    for (int32_t offset = place % page_size; i < count; offset = 0, ++page) {
-      const int run = lesser(page_size - offset, count - i);
-      const T* first_k = k_cache.at<const T>(*page, offset, head);
-      const T* first_v = v_cache.at<const T>(*page, offset, head);
-      for (int j = 0; j < run; ++j, ++i) {
-        k[i] = first_k + j * k_cache.token_stride;
-        v[i] = first_v + j * v_cache.token_stride;
-      }
-    }
-    for (; i < kTokens; ++i) {
-      k[i] = k[count - 1];
-      v[i] = v[count - 1];
-    }
-    for (i = 0; i < first; ++i) {
-      k[i] = k[first];
-      v[i] = v[first];
-    }
-  }
-
-  const Job& job_;
-  const WorkItem* item_;
-  const WorkItem* end_;
-};
-
 /// One of an item's rows, or one that only pads a vector, which has no `token` and sees nothing.
 struct QueryRow {
   const Row* token = nullptr;
   int first_q_head = 0;  ///< under the item's first KV head
   Range visible{};
 };
+
+/// Follows a thread's last item.
+constexpr WorkItem kNoItem{};
 
 /// An item's query rows, numbered from 0, under its heads, numbered likewise.
 template <class Math>
@@ -142,6 +54,7 @@ class ItemRows {
       : job_(job), item_(item), group_(job.problem.shape.group()) {}
 
   int count() const { return item_.rows.size(); }
+  int heads() const { return item_.heads.size(); }
 
   QueryRow locate(int row) const {
     if (row >= count()) return {};
@@ -174,67 +87,64 @@ class ItemRows {
     lanes.set(lane, job_.problem.scoring, row.token, q_head(row, head));
   }
 
-  TL_INLINE void fetch_query(int row) const {
+  TL_INLINE void fetch_query(const QueryRow& row, int head) const {
     const Problem& problem = job_.problem;
-    for_each_segment(problem.shape, [&](bool is_of_values, int dim, int) TL_LAMBDA {
-      fetch_row<false>(is_of_values ? problem.qv : problem.q, problem.shape.q_dtype, dim,
-                       locate(row));
-    });
+    const Shape& shape = problem.shape;
+    if (row.token == nullptr) return;
+    const auto fetch = [&](const TokenArray& array, int dim) TL_LAMBDA {
+      fetch_row<false>(array, row.token->token, q_head(row, head), dim, size_of(shape.q_dtype));
+    };
+    if (shape.latent) fetch(problem.qv, shape.v_dim);
+    fetch(problem.q, shape.k_dim());
   }
 
-  TL_INLINE void fetch_output(int row) const {
-    const Problem& problem = job_.problem;
-    const QueryRow query = locate(row);
-    if (query.token == nullptr || !query.token->is_direct()) return;
-    fetch_row<true>(problem.result.out, problem.result.dtype, problem.shape.v_dim, query);
+  TL_INLINE void fetch_output(const QueryRow& row, int head) const {
+    const Result& result = job_.problem.result;
+    if (row.token == nullptr || !row.token->is_direct()) return;
+    fetch_row<true>(result.out, row.token->token, q_head(row, head), job_.problem.shape.v_dim,
+                    size_of(result.dtype));
   }
 
   /// Writes a row of q as operands, `stride` vectors from one band to the next.
-  void load_query(const QueryRow& row, int head, Floats* to, int stride) const {
+  TL_INLINE void load_query(const QueryRow& row, int head, Floats* to, int stride) const {
     const Problem& problem = job_.problem;
-    for_each_segment(problem.shape, [&](bool is_of_values, int dim, int first_band) {
+    for_each_segment(problem.shape, [&](bool is_of_values, int dim, int first_band) TL_LAMBDA {
       load_segment(row, head, is_of_values ? problem.qv : problem.q, dim, to + first_band * stride,
                    stride);
     });
   }
 
-  /// Stores a row's state for `part` of the item, or its output if it has no other state. `o` is
-  /// laid out like `to` above.
-  void finish(const QueryRow& row, int head, Range part, Softmax softmax, const Floats* o,
-              int stride) const {
+  /// Stores a row's state for `part` of the item, or its output if it has no other state. `o` is in
+  /// the order of `Values`.
+  template <class Values>
+  void finish(const QueryRow& row, int head, Range part, Softmax softmax, BandedRow o) const {
     if (item_.chunking != Chunking::none && row.visible.intersect(part).empty()) return;
-    const Shape& shape = job_.problem.shape;
-    Floats vector[kMaxVDim / kLanes];
-    gather_row<Math>(o, stride, count_bands(shape.v_dim), Math::kGain, vector);
-    const auto* values = reinterpret_cast<const float*>(vector);
+    const Problem& problem = job_.problem;
+    const Shape& shape = problem.shape;
     if (row.token->is_direct()) {
-      write_result(
-          job_.problem.result, row.token->token, q_head(row, head), 0, values, shape.v_dim,
-          job_.problem.ending.finish(softmax, job_.problem.scoring, *row.token, q_head(row, head)));
-      return;
+      return write_result(
+          problem.result, row.token->token, q_head(row, head),
+          problem.ending.finish(softmax, problem.scoring, *row.token, q_head(row, head)),
+          [&](auto* out, auto normalize)
+              TL_LAMBDA { write_row<Values>(o, shape.v_dim, out, normalize); });
     }
     const int64_t state = Workspace::index(
         shape, *row.token, item_.state_of(*row.token, part.begin), q_head(row, head));
     float* stored = job_.workspace.vector(shape, state);
-    if (!is_folded_in(part, row.visible, item_.chunking)) {
+    float to_fold[kMaxVDim];
+    const bool folds = is_folded_in(part, row.visible, item_.chunking);
+    write_row<Values>(o, shape.v_dim, folds ? to_fold : stored, [](Floats x) { return x; });
+    if (!folds) {
       job_.workspace.store(state, item_.spare_states, softmax);
-      transform(values, stored, shape.v_dim, [](Floats x, Floats) { return x; });
     } else if (!softmax.empty()) {
-      const Blend blend = job_.workspace.softmaxes[state].add(softmax, job_.problem.scoring.unit);
-      transform(values, stored, shape.v_dim, [&](Floats x, Floats sum) { return blend(sum, x); });
+      const Blend blend = job_.workspace.softmaxes[state].add(softmax, problem.scoring.unit);
+      transform(to_fold, stored, shape.v_dim, [&](Floats x, Floats sum) { return blend(sum, x); });
     }
   }
 
  private:
-  template <bool kToWrite>
-  TL_INLINE void fetch_row(const TokenArray& array, DType dtype, int dim,
-                           const QueryRow& row) const {
-    if (row.token == nullptr) return;
-    TL_ISA::fetch_row<kToWrite>(array, row.token->token, row.first_q_head, dim, size_of(dtype));
-  }
-
-  void load_segment(const QueryRow& row, int head, const TokenArray& from, int dim, Floats* to,
-                    int stride) const {
+  TL_INLINE void load_segment(const QueryRow& row, int head, const TokenArray& from, int dim,
+                              Floats* to, int stride) const {
     using T = typename Math::Element;
     const Shape& shape = job_.problem.shape;
     if (row.token == nullptr) {
@@ -243,20 +153,28 @@ class ItemRows {
       }
     } else if (shape.q_dtype == shape.kv_dtype && Math::kGain == 1) {
       const T* q = from.at<const T>(row.token->token, q_head(row, head));
-      for_each_band(dim, [&](int band, auto dims) {
+      for_each_band(dim, [&](int64_t band, auto dims) TL_LAMBDA {
         Math::load_key(q + band * kBandDims, dims, to + band * stride);
       });
     } else if constexpr (Math::kPack == 1) {
-      float q[kMaxQkDim];
       const int64_t offset = from.offset(row.token->token, q_head(row, head));
-      to_floats(static_cast<const std::byte*>(from.data) + offset * size_of(shape.q_dtype),
-                shape.q_dtype, q, dim);
-      for_each_band(dim, [&](int band, auto dims) {
-        Widened<float>::load_key(q + band * kBandDims, dims, to + band * stride);
-        for (int i = 0; i < 2; ++i) to[band * stride + i] *= Math::kGain;
-        LaneOrder<Math>::apply(to + band * stride);
-      });
+      convert_segment(static_cast<const std::byte*>(from.data) + offset * size_of(shape.q_dtype),
+                      dim, to, stride);
     }
+  }
+
+  /// For a q whose dtype is not the cache's, or is FP8.
+  TL_NOINLINE void convert_segment(const void* q, int dim, Floats* to, int stride) const {
+    with_any_element(job_.problem.shape.q_dtype, [&]<class T>(T) {
+      for_each_band(dim, [&](int64_t band, auto dims) TL_LAMBDA {
+        Floats x[2];
+        Widened<T>::load_key(static_cast<const T*>(q) + band * kBandDims, dims, x);
+        LaneOrder<Widened<T>>::undo(x);
+        LaneOrder<Math>::apply(x);
+        for (int i = 0; i < 2; ++i)
+          to[band * stride + i] = x[i] * (Widened<T>::kGain * Math::kGain);
+      });
+    });
   }
 
   int q_head(const QueryRow& row, int head) const { return row.first_q_head + head * group_; }

@@ -17,8 +17,11 @@ double peak_flops_per_ns(const Shape& shape) {
 }
 
 plan::Loop narrow_loop(const Shape& shape) {
-  return {.max_rows = kNarrowRows,
-          .row_multiple = shape.group() > 2 ? 4 : shape.group(),
+  // Short rows have few products for each horizontal sum, so the wide loop wins as soon as it can
+  // fill two vectors.
+  const bool yields = kLanes == 8 && shape.qk_dim <= 64;
+  return {.max_rows = yields ? 12 : kNarrowRows,
+          .row_multiple = lesser(shape.group(), 2),
           .least_rows = 1,
           .max_heads = shape.repeats == 1 ? kNarrowHeads : 1,
           .tile_tokens = kNarrowTokens,
@@ -40,36 +43,29 @@ size_t scratch_bytes(const Shape& shape) {
     Scratch wide;
     Problem problem;
     problem.shape = shape;
-    NarrowLoop<Math, 4>{problem, narrow};
+    NarrowLoop<Math>{problem, narrow};
     WideLoop<Math>{problem, wide};
     return greater(narrow.used(), wide.used());
   });
 }
 
 template <class Loop>
-TL_NOINLINE void run(const Job& job, const WorkItem* item, const WorkItem* end, void* memory) {
+TL_NOINLINE void run(const Job& job, Itinerary& itinerary, void* memory) {
   Scratch scratch(memory);
-  Loop(job.problem, scratch).run(job, item, end);
+  Loop(job.problem, scratch).run(job, itinerary);
 }
 
-void attend(const Job& job, Range items, void* scratch) {
+void attend(const Job& job, ItemSource source, void* scratch) {
   const Shape& shape = job.problem.shape;
-  const WorkItem* end = job.work.items + items.end;
   with_arithmetic(shape.q_dtype, shape.kv_dtype, [&]<class Math>(Math) {
-    for (const WorkItem* item = job.work.items + items.begin; item < end; ++item) {
-      if (!item->narrow) {
-        run<WideLoop<Math>>(job, item, end, scratch);
-        continue;
+    for (Itinerary itinerary(job.work.items, source); itinerary.item(); itinerary.advance()) {
+      if (itinerary.item()->narrow) {
+        with_key_arithmetic<Math>(shape.q_dtype, [&]<class Keys>(Keys) {
+          run<NarrowLoop<Math, Keys>>(job, itinerary, scratch);
+        });
+      } else {
+        run<WideLoop<Math>>(job, itinerary, scratch);
       }
-      with_key_arithmetic<Math>(shape.q_dtype, [&]<class Keys>(Keys) {
-        if (item->rows.size() > 2) {
-          run<NarrowLoop<Math, 4, Keys>>(job, item, end, scratch);
-        } else if (item->rows.size() == 2) {
-          run<NarrowLoop<Math, 2, Keys>>(job, item, end, scratch);
-        } else {
-          run<NarrowLoop<Math, 1, Keys>>(job, item, end, scratch);
-        }
-      });
     }
   });
 }

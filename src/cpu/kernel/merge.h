@@ -25,7 +25,10 @@ TL_INLINE void merge(const States& states, const Result& result, int64_t token, 
         return blend(sum, x);
       });
     }
-    write_result(result, token, head, first, vector, dims, states.finish(total));
+    write_result(
+        result, token, head, states.finish(total), [&](auto* out, auto normalize) TL_LAMBDA {
+          transform(vector, out + first, dims, [=](Floats x, Floats) { return normalize(x); });
+        });
   }
 }
 

@@ -114,7 +114,7 @@ struct Weights {
 };
 
 /// O = O decay + A V, for `rows` rows of O, which is [band][row][2]. V is as `take_values` leaves
-/// it. `steps(row)` is what to sum over for a block of rows from that one, in multiples of
+/// it. `steps(block)` is what to sum over for a block of rows, in multiples of
 /// kPanelUnroll.
 template <class Math, int kOutputStride, int kValueStride, class Steps, class Decay, class A,
           class Aside>
@@ -124,7 +124,7 @@ TL_INLINE void add_weighted_values(Floats* o, int rows, const Floats* values, in
   constexpr int kBlockBands = kPanelAccumulators / kBlockRows / 2;
   for_each_block<kBlockBands>(bands, [&]<int kBands>(int band, Constant<kBands>) TL_LAMBDA {
     for_each_block<kBlockRows>(rows, [&]<int kRows>(int row, Constant<kRows>) TL_LAMBDA {
-      const Range summed = steps(row);
+      const Range summed = steps(Range{row, row + kRows});
       const Floats* v = values + band * kValueStride + 2 * summed.begin;
       add_values<Math, kPanelUnroll, kRows, kBands, kOutputStride>(
           o + band * kOutputStride + 2 * row, summed.end - summed.begin,
@@ -137,16 +137,6 @@ TL_INLINE void add_weighted_values(Floats* o, int rows, const Floats* values, in
           aside);
     });
   });
-}
-
-/// Brings a row of O into its natural order.
-template <class Math>
-TL_INLINE void gather_row(const Floats* o, int stride, int bands, float factor, Floats* to) {
-  for (int band = 0; band < bands; ++band) {
-    to[2 * band] = o[band * stride] * factor;
-    to[2 * band + 1] = o[band * stride + 1] * factor;
-    LaneOrder<Math>::undo(to + 2 * band);
-  }
 }
 
 }  // namespace trunkline::cpu::TL_ISA

@@ -39,6 +39,8 @@ class Prefetcher {
   TL_INLINE Prefetcher(const Run* first, const Run* last, uintptr_t step)
       : run_(*first), next_(first + 1), last_(last), step_(first == last ? 0 : step) {}
 
+  bool is_done() const { return step_ == 0; }
+
   template <CacheLevel kLevel, int kTimes = 1>
   TL_INLINE void fetch() {
     TL_UNROLL for (int i = 0; i < kTimes; ++i) {

@@ -130,19 +130,26 @@ struct Butterfly {
   static constexpr int upper(int lane) { return vector_of(lane) + (lane | kDistance); }
 };
 
+/// Within each 128 bits, every other lane of a and then of b: one cheap shuffle on any CPU.
+template <int kFirst>
+constexpr int every_other(int lane) {
+  return (lane & 2) / 2 * kLanes + (lane & ~3) + (lane & 1) * 2 + kFirst;
+}
+
 /// Lane i of the result is the sum of the lanes of vector i: one add per vector, not log(kLanes).
-template <int kDistance = kLanes / 2>
+template <int kDistance = 1>
 TL_INLINE Floats sum_each(Floats* vectors) {
   using Order = Butterfly<kDistance>;
-  TL_UNROLL for (int i = 0; i < kDistance; ++i) {
-    const Floats a = vectors[i];
-    const Floats b = vectors[i + kDistance];
-    vectors[i] = permute<Order::straight>(a, b) + permute<Order::crossed>(a, b);
+  TL_UNROLL for (int i = 0; i < kLanes / kDistance / 2; ++i) {
+    const Floats a = vectors[2 * i];
+    const Floats b = vectors[2 * i + 1];
+    vectors[i] = kDistance < 4 ? permute<every_other<0>>(a, b) + permute<every_other<1>>(a, b)
+                               : permute<Order::straight>(a, b) + permute<Order::crossed>(a, b);
   }
-  if constexpr (kDistance == 1) {
+  if constexpr (2 * kDistance == kLanes) {
     return vectors[0];
   } else {
-    return sum_each<kDistance / 2>(vectors);
+    return sum_each<2 * kDistance>(vectors);
   }
 }
 

@@ -6,6 +6,10 @@
 #pragma once
 
 #include "cpu/kernel/item.h"
+#include "cpu/kernel/itinerary.h"
+#include "cpu/kernel/kv_tile.h"
+#include "cpu/kernel/panel.h"
+#include "cpu/kernel/scratch.h"
 #include "cpu/kernel/softmax.h"
 
 namespace trunkline::cpu::TL_ISA {
@@ -25,30 +29,33 @@ class WideLoop {
         s_(scratch.take<Floats>(kTileTokens * kPanelVectors)),
         o_(scratch.take<Floats>(value_bands_ * kOutputStride)) {}
 
-  /// The items from `item` to `end` are this thread's next.
-  void run(const Job& job, const WorkItem* item, const WorkItem* end) {
+  void run(const Job& job, Itinerary& itinerary) {
+    const WorkItem* item = itinerary.item();
     const ItemRows<Math> rows(job, *item);
     const int row_vectors = ceil_div(rows.count(), kLanes);
-    for_each_block<kPanelVectors>(row_vectors, [&](int first, int vectors) {
-      for (int i = 0; i < vectors; ++i) start_rows(rows, first + i, queries(first) + i, vectors);
-      sights_[first] = rows.sight({first * kLanes, (first + vectors) * kLanes});
-    });
+    for_each_block<kPanelVectors>(
+        row_vectors, [&](int first, int vectors) { start_panel(rows, first, vectors); });
 
-    Tile tile(job, item, end);
-    while (tile.belongs_to(item)) {
+    Tile tile(job, item, item + 1);
+    while (tile.exists()) {
       const Range part = first_part({tile.tokens.begin, item->tokens.end}, item->chunking);
       clear(rows.count(), row_vectors);
       do {
-        attend(tile, rows.count());
-      } while (tile.belongs_to(item) && tile.tokens.begin < part.end);
+        const Taken taken = take(tile);
+        tile.advance();
+        if (tile.exists()) {
+          start_fetching(&tile, taken, row_vectors);
+        } else if (const WorkItem* next = itinerary.next()) {
+          const Tile first(job, next, next + 1);
+          start_fetching(&first, taken, row_vectors);
+        } else {
+          start_fetching(nullptr, taken, row_vectors);
+        }
+        attend(taken, rows.count());
+      } while (tile.exists() && tile.tokens.begin < part.end);
 
-      for (int row = 0; row < rows.count(); ++row) {
-        rows.fetch_output(row + kRowsAhead);
-        const LaneSoftmax& softmax = softmax_[row / kLanes];
-        rows.finish(rows.locate(row), 0, part,
-                    {softmax.max[row % kLanes], softmax.sum[row % kLanes]}, o_ + 2 * row,
-                    kOutputStride);
-      }
+      const WorkItem* next = tile.exists() ? nullptr : itinerary.next();
+      finish(rows, part, ItemRows<Math>(job, next ? *next : kNoItem));
     }
   }
 
@@ -63,31 +70,39 @@ class WideLoop {
   static constexpr int kValueStride = 2 * kTileTokens / Math::kPack + 4;
   static constexpr int kOutputStride = 2 * kWideRows + 4;
 
-  /// Takes in one tile, and moves `tile` on to the next.
-  TL_INLINE void attend(Tile& tile, int rows) {
-    const int32_t position = tile.origin;
-    const Range in_tile = tile.tokens;
-    const auto tokens_to = [&](int32_t end) {
-      return round_up(end - position, kPanelUnroll * Math::kPack);
-    };
-    take_keys(tile, tokens_to(in_tile.end));
-    take_values(tile, tokens_to(in_tile.end));
-    tile.advance();
-    start_fetching(tile, rows * tokens_to(in_tile.end));
+  /// A tile whose K and V are ready to be multiplied.
+  struct Taken {
+    int32_t origin;
+    Range tokens;
 
+    /// How many of its entries are multiplied for rows that see `visible`. Along the diagonal, rows
+    /// so stop at their last key.
+    int entries_for(Range visible) const {
+      const Range seen = visible.intersect(tokens);
+      return seen.empty() ? 0 : round_up(seen.end - origin, kPanelUnroll * Math::kPack);
+    }
+  };
+
+  Taken take(const Tile& tile) {
+    const Taken taken{tile.origin, tile.tokens};
+    take_keys(tile, taken.entries_for(tile.tokens));
+    take_values(tile, taken.entries_for(tile.tokens));
+    return taken;
+  }
+
+  TL_NOINLINE void attend(Taken tile, int rows) {
+    const int32_t position = tile.origin;
     const int row_vectors = ceil_div(rows, kLanes);
     for_each_block<kPanelVectors>(row_vectors, [&]<int kVectors>(int first, Constant<kVectors>) {
-      // Along the diagonal, a panel stops where its last row does.
-      const Range seen = sights_[first].of_any.intersect(in_tile);
-      if (seen.empty()) return;
-      const int tokens = tokens_to(seen.end);
+      const int tokens = tile.entries_for(sights_[first].of_any);
+      if (tokens == 0) return;
       Floats decay[kVectors];
       score<kVectors>(first, tokens);
       shape_scores(first, kVectors, {position, position + tokens});
       absorb<kVectors>(first, tokens, decay);
       if (TL_SELDOM(problem_.scoring.dropper.is_on))
         drop(first, kVectors, {position, position + tokens});
-      accumulate(first * kLanes, lesser(rows - first * kLanes, kVectors * kLanes), tokens,
+      accumulate(first * kLanes, lesser(rows - first * kLanes, kVectors * kLanes), tile,
                  reinterpret_cast<const float*>(decay));
     });
   }
@@ -99,38 +114,64 @@ class WideLoop {
     }
   }
 
-  /// Transposes a vector of rows into its panel of Q, whose steps lie `stride` vectors apart.
-  void start_rows(const ItemRows<Math>& rows, int vector, Floats* q, int stride) {
-    // The buffer for K is free until the first tile.
-    for (int lane = 0; lane < kLanes; ++lane) {
-      rows.fetch_query(vector * kLanes + lane + kRowsAhead);
-      const QueryRow query = rows.locate(vector * kLanes + lane);
-      rows.load_query(query, 0, k_ + lane * key_vectors_, kKeyVectors<Math>);
-      masks_[vector].set(lane, query.visible);
-      if (!problem_.scoring.is_plain) rows.set_scoring(scorings_[vector], lane, query, 0);
+  /// Transposes a panel's rows of q. An item's rows lie in pieces too short for the hardware to
+  /// foresee, so their outputs are fetched here, and their q as the item before finishes.
+  TL_NOINLINE void start_panel(const ItemRows<Math>& rows, int first, int vectors) {
+    int32_t reach = 0;
+    for (int vector = first; vector < first + vectors; ++vector) {
+      // The buffer for K is free until the first tile.
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const QueryRow query = rows.locate(vector * kLanes + lane);
+        rows.fetch_output(query, 0);
+        rows.load_query(query, 0, k_ + lane * key_vectors_, kKeyVectors<Math>);
+        masks_[vector].set(lane, query.visible);
+        reaches_[vector * kLanes + lane] = reach = greater(reach, query.visible.end);
+        if (!problem_.scoring.is_plain) rows.set_scoring(scorings_[vector], lane, query, 0);
+      }
+      place_in_panel(k_, key_vectors_, queries(first) + vector - first, vectors);
     }
-    place_in_panel(k_, key_vectors_, q, stride);
+    sights_[first] = rows.sight({first * kLanes, (first + vectors) * kLanes});
+  }
+
+  TL_NOINLINE void finish(const ItemRows<Math>& rows, Range part, const ItemRows<Math>& next) {
+    for (int row = 0; row < rows.count(); ++row) {
+      next.fetch_query(next.locate(row), 0);
+      // A short tile has too few products to fetch all of the next.
+      for (int band = 0; band < value_bands_ && !prefetcher_.is_done(); band += 2) {
+        prefetcher_.fetch<CacheLevel::l2, 2>();
+      }
+      const LaneSoftmax& softmax = softmax_[row / kLanes];
+      rows.template finish<Math>(rows.locate(row), 0, part,
+                                 {softmax.max[row % kLanes], softmax.sum[row % kLanes]},
+                                 {o_ + 2 * row, kOutputStride});
+    }
   }
 
   TL_NOINLINE void take_keys(const Tile& tile, int tokens) {
     const int scored = lesser(round_up(tokens, kPanelAccumulators), kTileTokens);
-    for (int token = 0; token < scored; ++token) {
-      for_each_segment(problem_.shape, [&](bool is_of_values, int dim, int first_band) TL_LAMBDA {
-        const T* from = (is_of_values ? tile.v : tile.k)[token];
-        Floats* to = k_ + token * key_vectors_ + first_band * kKeyVectors<Math>;
-        keys_[is_of_values][token] = take_key<Math>(from, dim, to);
-      });
-    }
+    for_each_segment(problem_.shape, [&](bool is_of_values, int dim, int first_band) TL_LAMBDA {
+      const T* const* from = is_of_values ? tile.v : tile.k;
+      const void** keys = keys_[is_of_values];
+      Floats* room = k_ + first_band * kKeyVectors<Math>;
+      for (int token = 0, stride = key_vectors_; token < tokens; ++token, room += stride) {
+        keys[token] = take_key<Math>(from[token], dim, room);
+      }
+      for (int token = tokens; token < scored; ++token) keys[token] = keys[0];
+    });
   }
 
   TL_NOINLINE void take_values(const Tile& tile, int tokens) {
     TL_ISA::take_values<Math, kValueStride>(tile.v, tokens, problem_.shape.v_dim, v_);
   }
 
-  /// Spreads the fetching of `next` over most of the products that give and use `scores` scores.
-  void start_fetching(const Tile& next, int scores) {
+  /// Spreads the fetching of `next` over most of the products of `tile`.
+  TL_NOINLINE void start_fetching(const Tile* next, Taken tile, int row_vectors) {
     ahead_.clear();
-    if (next.exists()) next.list_rows(ahead_, {0, next.tokens.size()}, 1);
+    if (next != nullptr) next->list_rows(ahead_, {0, next->tokens.size()}, 1);
+    int scores = 0;
+    for_each_block<kPanelVectors>(row_vectors, [&](int first, int vectors) {
+      scores += vectors * kLanes * tile.entries_for(sights_[first].of_any);
+    });
     const int dots = scores * (key_vectors_ + value_bands_ * kKeyVectors<Math>);
     prefetcher_ = ahead_.spread_over(dots / (kPanelAccumulators * kStepsPerFetch) * 7 / 8 + 1);
   }
@@ -210,12 +251,17 @@ class WideLoop {
   }
 
   /// O = O decay + P V, for the panel's `rows` rows from `first_row`
-  TL_NOINLINE void accumulate(int first_row, int rows, int tokens, const float* decay) {
+  TL_NOINLINE void accumulate(int first_row, int rows, Taken tile, const float* decay) {
+    const int32_t end = sights_[first_row / kLanes].of_any.end;
+    int steps[kPanelVectors * kLanes];
+    for (int row = 0; row < rows; ++row) {
+      steps[row] = tile.entries_for({0, lesser(reaches_[first_row + row], end)}) / Math::kPack;
+    }
     Prefetcher prefetcher = prefetcher_;
     add_weighted_values<Math, kOutputStride, kValueStride>(
         o_ + 2 * first_row, rows, v_, value_bands_,
-        [=](int) TL_LAMBDA {
-          return Range{0, tokens / Math::kPack};
+        [&](Range block) TL_LAMBDA {
+          return Range{0, steps[block.end - 1]};
         },
         [=](int row) TL_LAMBDA { return decay[row]; },
         Weights<1, kPanelVectors * kLanes>{reinterpret_cast<const float*>(s_)},
@@ -239,6 +285,8 @@ class WideLoop {
   LaneMask masks_[kRowVectors];
   LaneScoring scorings_[kRowVectors];
   typename ItemRows<Math>::Sight sights_[kRowVectors];  // at each panel's first
+  int32_t
+      reaches_[kWideRows];  // past the last key that a row, or an earlier one of its panel, sees
   PrefetchList<2 * kTileTokens> ahead_;
   Prefetcher prefetcher_;
 };
