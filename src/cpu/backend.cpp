@@ -88,7 +88,7 @@ class Runner final : public plan::Runner {
             .max_narrow_cuts = INT32_MAX,
             .workers = thread_limit(),
             .shares_per_worker = 4,
-            .min_share_ns = 20000,
+            .min_share_ns = 6000,
             .crowded_bytes_per_ns = 20,
             .alone_bytes_per_ns = 30,
             .reread_bytes_per_ns = 45,

@@ -18,6 +18,13 @@ struct TileOrder {
   void* context;
 };
 
+/// How far from each row that a task reads or writes lies the row that it fetches meanwhile.
+struct Lead {
+  int32_t queries;
+  int32_t keys;
+  int32_t kv_heads;
+};
+
 struct BackwardTask {
   int32_t request;
   Sequence sequence;
@@ -26,6 +33,7 @@ struct BackwardTask {
   void* sums;       ///< of the sequence's dK and dV under this head
   RowTerms* terms;  ///< [token][q_head], to fill in; null if no sink needs them
   TileOrder order;
+  Lead lead;
 };
 
 /// Memory is aligned to 64 bytes, and so are its sizes.

@@ -196,7 +196,11 @@ TL_PORTABLE void price(Executor& exec, Spans& spans, const Settings& settings) {
   });
   int64_t shares =
       clamped<int64_t>(total / to_cost(model.min_share_ns), 1, model.max_shares() / spans.gang);
-  if (shares > model.workers) shares -= shares % model.workers;
+  if (shares > model.workers) {
+    // A worker's further shares only even out the load, and each cut costs states.
+    const int64_t each = total / to_cost(4 * model.min_share_ns) / model.workers;
+    shares = model.workers * clamped<int64_t>(each, 1, model.shares_per_worker);
+  }
   spans.shares = static_cast<int32_t>(shares);
   spans.tapers = shares > model.workers;
   spans.share_cost = greater<Cost>(ceil_div(total, shares), 1);

@@ -51,6 +51,12 @@ TL_INLINE Vector load_first(const void* from, int bytes) {
   }
 }
 
+/// Of bf16, even and odd dims are a shift and a mask away; their natural order would cost shuffles.
+TL_INLINE void split_pairs(Words pairs, Floats* to) {
+  to[0] = as<Floats>(pairs << 16);
+  to[1] = as<Floats>(pairs & 0xFFFF0000);
+}
+
 /// fp32 multiply-add, for a cache of T.
 template <class T>
 struct Widened {
@@ -63,10 +69,7 @@ struct Widened {
 
   TL_INLINE static void load_key(const T* from, int dims, Floats* to) {
     if constexpr (std::is_same_v<T, Bf16>) {
-      // Even and odd dims are a shift and a mask away; their natural order would cost shuffles.
-      const auto pairs = load_first<Words>(from, 2 * dims);
-      to[0] = as<Floats>(pairs << 16);
-      to[1] = as<Floats>(pairs & 0xFFFF0000);
+      split_pairs(load_first<Words>(from, 2 * dims), to);
     } else if constexpr (std::is_same_v<T, Fp8>) {
       widen_scaled_down(from, dims, to);
     } else if constexpr (std::is_same_v<T, Fp16>) {
@@ -305,7 +308,7 @@ TL_INLINE void write_row(BandedRow row, int dim, T* to, Change change) {
     constexpr bool kIsWhole = std::is_same_v<decltype(dims), WholeBand>;
     T* whole = kIsWhole ? to + band * kBandDims : room;
     if constexpr (std::is_same_v<T, Bf16>) {
-      // As in `load_key`, even and odd dims meet without a shuffle.
+      // As in `split_pairs`, even and odd dims meet without a shuffle.
       if constexpr (!std::is_same_v<Math, Widened<Bf16>>) {
         LaneOrder<Math>::undo(x);
         LaneOrder<Widened<Bf16>>::apply(x);

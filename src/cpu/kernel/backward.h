@@ -34,10 +34,10 @@ class BackwardLoop {
         take_tile(tile, sight);
       }
     }
+    const RowArray d_q(problem_.d_q, problem_.shape.q_dtype, scored_.dim);
     for (int row = 0; row < task.rows.size(); ++row) {
-      fetch_ahead_of<true>(row, problem_.d_q, scored_.dim);
       write_gradient<Math>(d_q_ + 2 * row, Products::kSumStride, problem_.scale(), scored_.dim,
-                           row_of(problem_.d_q, row));
+                           reach<true>(d_q, places_[row]));
     }
   }
 
@@ -47,8 +47,6 @@ class BackwardLoop {
 
   static constexpr int kPack = Math::kPack;
   static constexpr int kRowVectors = kBackwardRows / kLanes;
-  /// Stands for the rows and keys that only pad, and for keys that no row sees, which may be NaN.
-  static constexpr T kZeros[kMaxSeparateDim] = {};
 
   /// Q with K, which give S and take dS; or dO with V, which give dP and take P.
   struct Pair {
@@ -91,40 +89,45 @@ class BackwardLoop {
     }
   };
 
-  /// A lone key weighs 1 whatever its score. Its dP and dO.O cancel, so both are left out, and no
-  /// rounding error stands where a gradient is exactly 0.
-  enum class Weighing : std::uint8_t { none, lone, several };
-
   struct RowVector {
     Floats lse_log2;
     Floats delta;
     Ints sinks_end;
     LaneMask mask;
     LaneScoring scoring;
+
+    TL_INLINE void set(int lane, RowTerms terms, Range main, Range sinks) {
+      lse_log2[lane] = terms.lse_log2;
+      delta[lane] = terms.delta;
+      sinks_end[lane] = sinks.end;
+      mask.set(lane, main);
+    }
   };
+
+  /// Of a row in q and the arrays like it.
+  struct Place {
+    int32_t token;
+    int32_t q_head;
+  };
+
+  /// Returns a row, and fetches the one that is the task's lead ahead of it.
+  template <bool kToWrite = false>
+  TL_INLINE T* reach(const RowArray& array, Place place) const {
+    array.fetch<kToWrite>(place.token + task_->lead.queries,
+                          place.q_head + task_->lead.kv_heads * group());
+    return array.at<T>(place.token, place.q_head);
+  }
+
+  int32_t group() const { return static_cast<int32_t>(problem_.scoring.group.value()); }
 
   int32_t number_of(int row) const {
     return static_cast<int32_t>(problem_.scoring.group.quotient(task_->rows.begin + row));
   }
-  int32_t position_of(int row) const { return task_->sequence.first_position() + number_of(row); }
-  int32_t token_of(int row) const { return task_->sequence.queries.begin + number_of(row); }
-  int32_t q_head_of(int row) const {
-    const Divisor& group = problem_.scoring.group;
-    return static_cast<int32_t>(task_->kv_head * group.value() +
-                                group.remainder(task_->rows.begin + row));
-  }
-  T* row_of(const TokenArray& array, int row) const {
-    return array.at<T>(token_of(row), q_head_of(row));
-  }
-
-  template <bool kToWrite>
-  TL_INLINE void fetch_ahead_of(int row, const TokenArray& array, int dim) const {
-    fetch_row<kToWrite>(array, token_of(row + kRowsAhead), q_head_of(row + kRowsAhead), dim,
-                        sizeof(T));
-  }
 
   Range visible(int row, Part part) const {
-    return problem_.mask.visible(position_of(row), task_->sequence.keys.size(), part);
+    const Sequence& sequence = task_->sequence;
+    return problem_.mask.visible(sequence.first_position() + number_of(row), sequence.keys.size(),
+                                 part);
   }
 
   Sight sight_of(Range rows) const {
@@ -133,63 +136,72 @@ class BackwardLoop {
     return {visible(rows.end - 1, Part::sinks), {first.begin, last.end}, first.intersect(last)};
   }
 
-  void start_rows() {
-    const int count = row_vectors_ * kLanes;
+  TL_NOINLINE void start_rows() {
+    const DType dtype = problem_.shape.q_dtype;
+    const RowArray all_q(problem_.q, dtype, scored_.dim);
+    const RowArray all_out(problem_.out, dtype, weighed_.dim);
+    const RowArray all_d_out(problem_.d_out, dtype, weighed_.dim);
     const T* q[kBackwardRows];
     const T* d_out[kBackwardRows];
     const T* d_out_for_d_p[kBackwardRows];
-    for (int row = 0; row < count; ++row) {
-      fetch_ahead_of<false>(row, problem_.q, scored_.dim);
-      fetch_ahead_of<false>(row, problem_.out, weighed_.dim);
-      fetch_ahead_of<false>(row, problem_.d_out, weighed_.dim);
-      const Weighing weighing = describe_row(row);
-      q[row] = weighing == Weighing::none ? kZeros : row_of(problem_.q, row);
-      d_out[row] = weighing == Weighing::none ? kZeros : row_of(problem_.d_out, row);
-      d_out_for_d_p[row] = weighing == Weighing::several ? d_out[row] : kZeros;
+    const int count = row_vectors_ * kLanes;
+    for (int row = task_->rows.size(); row < count; ++row) {
+      q[row] = d_out[row] = d_out_for_d_p[row] = kZeros<T>;
+      RowVector& vector = vectors_[row_vectors_ - 1];
+      vector.set(row % kLanes, {}, {}, {});
+      if (!problem_.scoring.is_plain)
+        vector.scoring.set(row % kLanes, problem_.scoring, nullptr, 0);
+    }
+
+    for (int row = 0; row < task_->rows.size();) {
+      const int32_t number = number_of(row);
+      const Query query{task_->sequence.queries.begin + number, task_->request, number,
+                        task_->sequence.first_position() + number};
+      const Range main = visible(row, Part::main);
+      const Range sinks = visible(row, Part::sinks);
+      const int32_t keys = main.size() + sinks.size();
+      // A lone key weighs 1 whatever its score. Its dP and dO.O cancel, so both are left out, and
+      // no rounding error stands where a gradient is exactly 0.
+      const bool is_lone = keys == 1 && problem_.ending.sink_logits == nullptr;
+      for (int member = task_->rows.begin + row - number * group();
+           member < group() && row < task_->rows.size(); ++member, ++row) {
+        const Place place = places_[row] = {query.token, task_->kv_head * group() + member};
+        const T* own_q = reach(all_q, place);
+        const T* own_d_out = reach(all_d_out, place);
+        const RowTerms terms =
+            find_terms(place, is_lone ? 0 : dot(reach(all_out, place), own_d_out));
+        q[row] = keys > 0 ? own_q : kZeros<T>;
+        d_out[row] = keys > 0 ? own_d_out : kZeros<T>;
+        d_out_for_d_p[row] = is_lone ? kZeros<T> : d_out[row];
+        RowVector& vector = vectors_[row / kLanes];
+        vector.set(row % kLanes, keys > 0 ? terms : RowTerms{}, main, sinks);
+        if (!problem_.scoring.is_plain)
+          vector.scoring.set(row % kLanes, problem_.scoring, &query, place.q_head);
+      }
     }
     lay_out_rows(scored_, q, q);
     lay_out_rows(weighed_, d_out, d_out_for_d_p);
     for (int band = 0; band < scored_.bands; ++band) {
-      std::memset(d_q_ + band * Products::kSumStride, 0, 2 * count * sizeof(Floats));
+      zero(d_q_ + band * Products::kSumStride, 2 * task_->rows.size());
     }
   }
 
-  Weighing describe_row(int row) {
-    RowVector& vector = vectors_[row / kLanes];
-    const int lane = row % kLanes;
-    const bool is_real = row < task_->rows.size();
-    const Range main = is_real ? visible(row, Part::main) : Range{};
-    const Range sinks = is_real ? visible(row, Part::sinks) : Range{};
-    const int32_t keys = main.size() + sinks.size();
-    const bool sees = keys > 0;
-    const bool is_lone = keys == 1 && problem_.ending.sink_logits == nullptr;
-    const RowTerms terms = is_real ? find_terms(row, is_lone) : RowTerms{};
-    vector.lse_log2[lane] = sees ? terms.lse_log2 : kInfinity;
-    vector.delta[lane] = sees ? terms.delta : 0;
-    vector.sinks_end[lane] = sinks.end;
-    vector.mask.set(lane, main);
-    if (!problem_.scoring.is_plain) {
-      const Query query{token_of(row), task_->request, number_of(row), position_of(row)};
-      vector.scoring.set(lane, problem_.scoring, is_real ? &query : nullptr, q_head_of(row));
-    }
-    return is_lone ? Weighing::lone : sees ? Weighing::several : Weighing::none;
-  }
-
-  RowTerms find_terms(int row, bool is_lone) const {
-    const T* out = row_of(problem_.out, row);
-    const T* d_out = row_of(problem_.d_out, row);
-    Floats dot = {};
+  TL_INLINE float dot(const T* out, const T* d_out) const {
+    Floats sum = {};
     for_each_band(weighed_.dim, [&](int64_t band, auto dims) TL_LAMBDA {
       Floats a[2];
       Floats b[2];
       Widened<T>::load_key(out + band * kBandDims, dims, a);
       Widened<T>::load_key(d_out + band * kBandDims, dims, b);
-      dot += a[0] * b[0] + a[1] * b[1];
+      sum += a[0] * b[0] + a[1] * b[1];
     });
-    const int64_t token = token_of(row);
-    const RowTerms terms =
-        problem_.terms(token, q_head_of(row), is_lone ? 0 : sum_across<kLanes>(dot)[0]);
-    if (task_->terms) task_->terms[token * problem_.shape.q_heads + q_head_of(row)] = terms;
+    return sum_across<kLanes>(sum)[0];
+  }
+
+  TL_INLINE RowTerms find_terms(Place place, float dot) const {
+    const RowTerms terms = problem_.terms(place.token, place.q_head, dot);
+    if (task_->terms)
+      task_->terms[int64_t{place.token} * problem_.shape.q_heads + place.q_head] = terms;
     return terms;
   }
 
@@ -198,12 +210,7 @@ class BackwardLoop {
     take_values<Math, Products::kRowStride>(as_values, row_vectors_ * kLanes, pair.dim, pair.rows);
     for_each_block<kPanelVectors>(row_vectors_, [&](int first, int vectors) {
       for (int i = 0; i < vectors; ++i) {
-        // The buffer for keys is free until the first tile.
-        for (int lane = 0; lane < kLanes; ++lane) {
-          convert_key<Math>(rows[(first + i) * kLanes + lane], pair.dim,
-                            pair.converted + lane * pair.vectors);
-        }
-        place_in_panel(pair.converted, pair.vectors, pair.panel(first) + i, vectors);
+        place_in_panel<Math>(rows + (first + i) * kLanes, pair.dim, pair.panel(first) + i, vectors);
       }
     });
   }
@@ -249,21 +256,23 @@ class BackwardLoop {
   }
 
   TL_NOINLINE void take_keys(int32_t first, int tokens, const Sight& sight) {
-    const T* k[kTileTokens];
-    const int multiplied = lesser(round_up(tokens, kPanelAccumulators), kTileTokens);
-    for (int i = 0; i < multiplied; ++i) {
-      const bool is_seen = sight.main.contains(first + i) || sight.sinks.contains(first + i);
-      const auto take = [&](Pair& pair, const TokenArray& array) TL_LAMBDA {
+    const T* rows[kTileTokens];
+    const Lead lead = task_->lead;
+    const auto take = [&](Pair& pair, const TokenArray& from) TL_LAMBDA {
+      const RowArray array(from, problem_.shape.q_dtype, pair.dim);
+      for (int i = 0; i < tokens; ++i) {
         const int32_t token = task_->sequence.keys.begin + first + i;
-        fetch_row<false>(array, token + kRowsAhead, task_->kv_head, pair.dim, sizeof(T));
-        const T* row = is_seen ? array.at<const T>(token, task_->kv_head) : kZeros;
-        pair.keys[i] = take_key<Math>(row, pair.dim, pair.converted + i * pair.vectors);
-        return row;
-      };
-      k[i] = take(scored_, problem_.k);
-      take(weighed_, problem_.v);
-    }
-    take_values<Math, Products::kKeyStride>(k, tokens, scored_.dim, k_values_);
+        // A key that no row sees may be NaN.
+        const bool is_seen = sight.main.contains(first + i) || sight.sinks.contains(first + i);
+        if (is_seen) array.fetch(token + lead.keys, task_->kv_head + lead.kv_heads);
+        rows[i] = is_seen ? array.at<const T>(token, task_->kv_head) : kZeros<T>;
+        pair.keys[i] = take_key<Math>(rows[i], pair.dim, pair.converted + i * pair.vectors);
+      }
+      pad_keys(pair.keys, tokens);
+    };
+    take(weighed_, problem_.v);
+    take(scored_, problem_.k);
+    take_values<Math, Products::kKeyStride>(rows, tokens, scored_.dim, k_values_);
   }
 
   void clear_weights(int first, int vectors, Range tokens) const {
@@ -342,6 +351,7 @@ class BackwardLoop {
   Floats* d_q_;
   Floats* slopes_;  ///< of the cap, for one vector of rows
   RowVector vectors_[kRowVectors];
+  Place places_[kBackwardRows];
 };
 
 }  // namespace trunkline::cpu::TL_ISA

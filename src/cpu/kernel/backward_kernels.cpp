@@ -38,17 +38,18 @@ void write_sums(const BackwardProblem& problem, const BackwardTask& task) {
   const Shape& shape = problem.shape;
   const KeySums sums(shape, task.sums);
   with_math(shape, [&]<class Math>(Math) {
-    for (int32_t key = 0; key < task.sequence.keys.size(); ++key) {
-      const auto write = [&](const Floats* tile, float factor, int dim, const TokenArray& to) {
-        using T = typename Math::Element;
+    const auto write = [&](auto sums_of_tile, float factor, int dim, const TokenArray& to) {
+      const RowArray array(to, shape.q_dtype, dim);
+      for (int32_t key = 0; key < task.sequence.keys.size(); ++key) {
         const int32_t token = task.sequence.keys.begin + key;
-        fetch_row<true>(to, token + kRowsAhead, task.kv_head, dim, sizeof(T));
-        write_gradient<Math>(tile + 2 * (key % kTileTokens), KeySums::kBandStride, factor, dim,
-                             to.at<T>(token, task.kv_head));
-      };
-      write(sums.d_k(key / kTileTokens), problem.scale(), shape.qk_dim, problem.d_k);
-      write(sums.d_v(key / kTileTokens), problem.scoring.dropper.gain, shape.v_dim, problem.d_v);
-    }
+        array.fetch<true>(token + task.lead.keys, task.kv_head + task.lead.kv_heads);
+        write_gradient<Math>((sums.*sums_of_tile)(key / kTileTokens) + 2 * (key % kTileTokens),
+                             KeySums::kBandStride, factor, dim,
+                             array.at<typename Math::Element>(token, task.kv_head));
+      }
+    };
+    write(&KeySums::d_k, problem.scale(), shape.qk_dim, problem.d_k);
+    write(&KeySums::d_v, problem.scoring.dropper.gain, shape.v_dim, problem.d_v);
   });
 }
 

@@ -26,7 +26,7 @@ class KeySums {
     const int rest = round_up(keys % kTileTokens, 2 * kPanelUnroll);
     std::memset(first_, 0, bytes(whole * kTileTokens));
     for (int band = 0; band < bands_ && rest > 0; ++band) {
-      std::memset(d_k(whole) + band * kBandStride, 0, 2 * rest * sizeof(Floats));
+      zero(d_k(whole) + band * kBandStride, 2 * rest);
     }
   }
 
@@ -40,8 +40,8 @@ class KeySums {
 };
 
 template <class Math>
-void write_gradient(const Floats* sums, int stride, float factor, int dim,
-                    typename Math::Element* to) {
+TL_INLINE void write_gradient(const Floats* sums, int stride, float factor, int dim,
+                              typename Math::Element* to) {
   write_row<Math>({sums, stride}, dim, to, [=](Floats x) TL_LAMBDA { return x * factor; });
 }
 

@@ -1,7 +1,7 @@
 // What both loops do around their arithmetic: load an item's q, and store its results.
 #pragma once
 
-#include "cpu/kernel/arithmetic.h"
+#include "cpu/kernel/panel.h"
 #include "cpu/kernel/prefetch.h"
 #include "cpu/kernel/scoring.h"
 #include "cpu/kernels.h"
@@ -43,6 +43,35 @@ struct QueryRow {
   Range visible{};
 };
 
+/// Steps through an item's rows, and on past the last.
+class RowWalk {
+ public:
+  RowWalk(const Row* rows, const WorkItem& item, int group, int first)
+      : item_(item),
+        group_(group),
+        left_(item.rows.size() - first),
+        member_((item.rows.begin + first) % group),
+        token_(left_ > 0 ? rows + (item.rows.begin + first) / group : nullptr) {}
+
+  TL_INLINE QueryRow take() {
+    if (left_-- <= 0) return {};
+    const QueryRow row{token_, item_.heads.begin * group_ + member_,
+                       token_->visible.intersect(item_.tokens)};
+    if (++member_ == group_) {
+      member_ = 0;
+      ++token_;
+    }
+    return row;
+  }
+
+ private:
+  const WorkItem& item_;
+  int group_;
+  int left_;
+  int member_;  ///< of the token's group of query heads
+  const Row* token_;
+};
+
 /// Follows a thread's last item.
 constexpr WorkItem kNoItem{};
 
@@ -51,18 +80,17 @@ template <class Math>
 class ItemRows {
  public:
   ItemRows(const Job& job, const WorkItem& item)
-      : job_(job), item_(item), group_(job.problem.shape.group()) {}
+      : job_(job),
+        item_(item),
+        group_(job.problem.shape.group()),
+        q_(job.problem.q, job.problem.shape.q_dtype, job.problem.shape.k_dim()),
+        qv_(job.problem.qv, job.problem.shape.q_dtype, job.problem.shape.v_dim),
+        out_(job.problem.result.out, job.problem.result.dtype, job.problem.shape.v_dim) {}
 
   int count() const { return item_.rows.size(); }
   int heads() const { return item_.heads.size(); }
 
-  QueryRow locate(int row) const {
-    if (row >= count()) return {};
-    const int32_t packed = item_.rows.begin + row;
-    const Row& token = job_.work.rows[packed / group_];
-    return {&token, item_.heads.begin * group_ + packed % group_,
-            token.visible.intersect(item_.tokens)};
-  }
+  RowWalk walk_from(int row) const { return {job_.work.rows, item_, group_, row}; }
 
   struct Sight {
     Range of_all;  ///< a tile within this needs no `LaneMask`
@@ -88,30 +116,37 @@ class ItemRows {
   }
 
   TL_INLINE void fetch_query(const QueryRow& row, int head) const {
-    const Problem& problem = job_.problem;
-    const Shape& shape = problem.shape;
     if (row.token == nullptr) return;
-    const auto fetch = [&](const TokenArray& array, int dim) TL_LAMBDA {
-      fetch_row<false>(array, row.token->token, q_head(row, head), dim, size_of(shape.q_dtype));
-    };
-    if (shape.latent) fetch(problem.qv, shape.v_dim);
-    fetch(problem.q, shape.k_dim());
+    if (job_.problem.shape.latent) qv_.fetch(row.token->token, q_head(row, head));
+    q_.fetch(row.token->token, q_head(row, head));
   }
 
   TL_INLINE void fetch_output(const QueryRow& row, int head) const {
-    const Result& result = job_.problem.result;
     if (row.token == nullptr || !row.token->is_direct()) return;
-    fetch_row<true>(result.out, row.token->token, q_head(row, head), job_.problem.shape.v_dim,
-                    size_of(result.dtype));
+    out_.fetch<true>(row.token->token, q_head(row, head));
   }
 
-  /// Writes a row of q as operands, `stride` vectors from one band to the next.
-  TL_INLINE void load_query(const QueryRow& row, int head, Floats* to, int stride) const {
-    const Problem& problem = job_.problem;
-    for_each_segment(problem.shape, [&](bool is_of_values, int dim, int first_band) TL_LAMBDA {
-      load_segment(row, head, is_of_values ? problem.qv : problem.q, dim, to + first_band * stride,
-                   stride);
-    });
+  /// Whether `Math` can load q as it does K.
+  bool is_like_keys() const {
+    return job_.problem.shape.q_dtype == job_.problem.shape.kv_dtype && Math::kGain == 1;
+  }
+
+  /// One segment of a row of q.
+  TL_INLINE const void* query(const QueryRow& row, int head, bool is_of_values) const {
+    if (row.token == nullptr) return kZeros<float>;
+    return (is_of_values ? qv_ : q_).at(row.token->token, q_head(row, head));
+  }
+
+  /// Writes a segment as operands, `stride` vectors from one band to the next.
+  TL_INLINE void load_segment(const void* q, int dim, Floats* to, int64_t stride) const {
+    if (is_like_keys()) {
+      for_each_band(dim, [&](int64_t band, auto dims) TL_LAMBDA {
+        Math::load_key(static_cast<const typename Math::Element*>(q) + band * kBandDims, dims,
+                       to + band * stride);
+      });
+    } else if constexpr (Math::kPack == 1) {
+      convert_segment(q, dim, to, stride);
+    }
   }
 
   /// Stores a row's state for `part` of the item, or its output if it has no other state. `o` is in
@@ -143,28 +178,8 @@ class ItemRows {
   }
 
  private:
-  TL_INLINE void load_segment(const QueryRow& row, int head, const TokenArray& from, int dim,
-                              Floats* to, int stride) const {
-    using T = typename Math::Element;
-    const Shape& shape = job_.problem.shape;
-    if (row.token == nullptr) {
-      for (int band = 0; band < count_bands(dim); ++band) {
-        for (int i = 0; i < kKeyVectors<Math>; ++i) to[band * stride + i] = Floats{};
-      }
-    } else if (shape.q_dtype == shape.kv_dtype && Math::kGain == 1) {
-      const T* q = from.at<const T>(row.token->token, q_head(row, head));
-      for_each_band(dim, [&](int64_t band, auto dims) TL_LAMBDA {
-        Math::load_key(q + band * kBandDims, dims, to + band * stride);
-      });
-    } else if constexpr (Math::kPack == 1) {
-      const int64_t offset = from.offset(row.token->token, q_head(row, head));
-      convert_segment(static_cast<const std::byte*>(from.data) + offset * size_of(shape.q_dtype),
-                      dim, to, stride);
-    }
-  }
-
   /// For a q whose dtype is not the cache's, or is FP8.
-  TL_NOINLINE void convert_segment(const void* q, int dim, Floats* to, int stride) const {
+  TL_NOINLINE void convert_segment(const void* q, int dim, Floats* to, int64_t stride) const {
     with_any_element(job_.problem.shape.q_dtype, [&]<class T>(T) {
       for_each_band(dim, [&](int64_t band, auto dims) TL_LAMBDA {
         Floats x[2];
@@ -182,6 +197,9 @@ class ItemRows {
   const Job& job_;
   const WorkItem& item_;
   int group_;
+  RowArray q_;
+  RowArray qv_;
+  RowArray out_;
 };
 
 }  // namespace trunkline::cpu::TL_ISA

@@ -14,8 +14,9 @@ class KvTile {
   /// The position of entry 0. With chunks it may lie before `tokens`, so that a token's place among
   /// the operands of an instruction does not depend on where its item begins.
   int32_t origin = 0;
-  /// Each token's K and V, under the item's first head. Entries outside `tokens` repeat the
-  /// nearest, so that a loop can overrun into memory that is safe to read.
+  /// Each token's K and V, under the item's first head. Up to a multiple of kTileAlignment, entries
+  /// outside `tokens` repeat the nearest, so that a loop can overrun into memory that is safe to
+  /// read.
   const T* k[kTokens];
   const T* v[kTokens];
 
@@ -83,7 +84,7 @@ class KvTile {
         v[i] = first_v + j * v_cache.token_stride;
       }
     }
-    for (; i < kTokens; ++i) {
+    for (; i % plan::kTileAlignment != 0; ++i) {
       k[i] = k[count - 1];
       v[i] = v[count - 1];
     }

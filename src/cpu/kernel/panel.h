@@ -42,6 +42,12 @@ TL_INLINE const void* take_key(const typename Math::Element* from, int dim, Floa
   return room;
 }
 
+/// `PanelDots` may overrun `count` keys.
+TL_INLINE void pad_keys(const void** keys, int count) {
+  for (int i = count; i < lesser(round_up(count, kPanelAccumulators), kTileTokens); ++i)
+    keys[i] = keys[0];
+}
+
 /// Lays `count` rows out as [band][step][2], with bands kBandStride vectors apart.
 template <class Math, int kBandStride>
 TL_INLINE void take_values(const typename Math::Element* const* rows, int count, int dim,
@@ -55,16 +61,37 @@ TL_INLINE void take_values(const typename Math::Element* const* rows, int count,
   }
 }
 
-/// Transposes kLanes `rows` of `vectors` each into a panel, whose steps lie `stride` vectors apart.
-TL_INLINE void place_in_panel(const Floats* rows, int vectors, Floats* panel, int stride) {
-  for (int i = 0; i < vectors; ++i) {
-    Floats block[kLanes];
-    TL_UNROLL for (int lane = 0; lane < kLanes; ++lane) block[lane] = rows[lane * vectors + i];
-    transpose(block);
-    TL_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-      panel[(i * kLanes + lane) * stride] = block[lane];
+/// Stands for a row that only pads, or that must not be read.
+template <class T>
+constexpr T kZeros[kMaxQkDim + kBandDims] = {};
+
+/// Transposes kLanes `rows` into a panel, whose steps lie `stride` vectors apart.
+template <class Math>
+TL_INLINE void place_in_panel(const typename Math::Element* const* rows, int dim, Floats* panel,
+                              int64_t stride) {
+  // Pairs of bf16 are split afterwards, which halves the shuffles.
+  constexpr bool kSplits = std::is_same_v<Math, Widened<Bf16>>;
+  for_each_band(dim, [&](int64_t band, auto dims) TL_LAMBDA {
+    TL_UNROLL for (int i = 0; i < (kSplits ? 1 : kKeyVectors<Math>); ++i) {
+      Floats block[kLanes];
+      TL_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+        Floats operands[2];
+        Math::load_key(rows[lane] + band * kBandDims, dims, operands);
+        block[lane] =
+            kSplits ? load_first<Floats>(rows[lane] + band * kBandDims, 2 * dims) : operands[i];
+      }
+      transpose(block);
+      Floats* to = panel + (band * kKeyVectors<Math> + i) * kLanes * stride;
+      TL_UNROLL for (int lane = 0; lane < kLanes; ++lane, to += stride) {
+        Floats operands[2] = {block[lane]};
+        if constexpr (kSplits) {
+          split_pairs(as<Words>(block[lane]), operands);
+          to[kLanes * stride] = operands[1];
+        }
+        to[0] = operands[0];
+      }
     }
-  }
+  });
 }
 
 /// The dot products of some keys with a panel's rows.

@@ -41,6 +41,13 @@ class Prefetcher {
 
   bool is_done() const { return step_ == 0; }
 
+  /// The rest of the walk, at a line for each `fetch`.
+  Prefetcher hurried() const {
+    Prefetcher rest = *this;
+    if (!is_done()) rest.step_ = kCacheLine;
+    return rest;
+  }
+
   template <CacheLevel kLevel, int kTimes = 1>
   TL_INLINE void fetch() {
     TL_UNROLL for (int i = 0; i < kTimes; ++i) {
@@ -93,9 +100,11 @@ class PrefetchList {
     } else {
       const int64_t token_stride = cache.token_stride;
       for (int first = 0, end = 1; first < count; first = end++) {
-        while ((heads_outer || joins_tokens) && end < count &&
-               tokens[end] == tokens[end - 1] + token_stride)
-          ++end;
+        if (heads_outer || joins_tokens) {
+          // Mostly the rest lies in one page. A wrong guess costs only time.
+          if (tokens[count - 1] - tokens[first] == (count - 1 - first) * token_stride) end = count;
+          while (end < count && tokens[end] == tokens[end - 1] + token_stride) ++end;
+        }
         const int joined = joins_tokens ? end - first : 1;
         for (int head = 0; head < (joins_heads ? 1 : heads); ++head) {
           for (int token = first; token < end; token += joined) {
@@ -120,16 +129,33 @@ class PrefetchList {
   uintptr_t bytes_ = 0;
 };
 
-/// The rows of a prefill's arrays lie in pieces too short for the hardware to foresee. So a loop
-/// over them asks for each this many rows before its turn.
-constexpr int kRowsAhead = 12;
+/// An array of tokens, as rows of bytes.
+class RowArray {
+ public:
+  RowArray(const TokenArray& array, DType dtype, int dim)
+      : array_(array), bytes_(int64_t{dim} * size_of(dtype)) {
+    array_.token_stride *= size_of(dtype);
+    array_.head_stride *= size_of(dtype);
+    array_.sequence_gap *= size_of(dtype);
+  }
 
-template <bool kToWrite>
-TL_INLINE void fetch_row(const TokenArray& array, int64_t token, int64_t head, int dim, int size) {
-  const uintptr_t first =
-      reinterpret_cast<uintptr_t>(array.data) + array.offset(token, head) * size;
-  for (int byte = 0; byte < dim * size; byte += kCacheLine)
-    prefetch<CacheLevel::l1, kToWrite>(first + byte);
-}
+  template <class T = void>
+  TL_INLINE T* at(int64_t token, int64_t head) const {
+    return reinterpret_cast<T*>(array_.at<std::byte>(token, head));
+  }
+
+  /// A prefill's rows lie in pieces too short for the hardware to foresee. The row need not exist.
+  template <bool kToWrite = false>
+  TL_INLINE void fetch(int64_t token, int64_t head) const {
+    const uintptr_t first = reinterpret_cast<uintptr_t>(array_.data) + array_.offset(token, head);
+    for (uintptr_t at = first / kCacheLine * kCacheLine; at < first + bytes_; at += kCacheLine) {
+      prefetch<CacheLevel::l1, kToWrite>(at);
+    }
+  }
+
+ private:
+  TokenArray array_;
+  int64_t bytes_;
+};
 
 }  // namespace trunkline::cpu::TL_ISA

@@ -40,8 +40,9 @@ class RowBlocks {
     heads_ = rows.heads();
     blocks_ = ceil_div(own.size(), kRows);
     unmasked_ = rows.sight(own).of_all;
+    RowWalk walk = rows.walk_from(own.begin);
     for (int row = 0; row < blocks_ * kRows; ++row) {
-      const QueryRow query = rows.locate(own.begin + row);
+      const QueryRow query = walk.take();
       for (int i = 0; i < kTokens; ++i) {
         masks_[row / kRows].set(row % kRows * kTokens + i, query.visible);
       }
@@ -49,14 +50,20 @@ class RowBlocks {
         const int unit = head * blocks_ + row / kRows;
         Floats* q = q_ + unit * key_bands_ * kQueryBand + row % kRows * kKeyVectors<Keys>;
         rows.fetch_output(query, head);
-        rows.load_query(query, head, q, kQueryBand);
+        for_each_segment(problem_.shape, [&](bool is_of_values, int dim, int first_band) TL_LAMBDA {
+          rows.load_segment(rows.query(query, head, is_of_values), dim, q + first_band * kQueryBand,
+                            kQueryBand);
+        });
         for (int i = 0; i < kTokens && !problem_.scoring.is_plain; ++i) {
           rows.set_scoring(scorings_[unit], row % kRows * kTokens + i, query, head);
         }
       }
     }
-    for (int unit = 0; unit < heads_ * blocks_; ++unit) units_[unit] = Unit{};
-    std::memset(o_, 0, heads_ * blocks_ * value_bands_ * kOutputBand * sizeof(Floats));
+    for (int unit = 0; unit < heads_ * blocks_; ++unit) {
+      zero(units_[unit].scores, kScoreVectors);
+      units_[unit].softmax = {};
+    }
+    zero(o_, heads_ * blocks_ * value_bands_ * kOutputBand);
   }
 
   /// From the first `tokens` of a tile's K to P. The mask hides the scores past them.
@@ -79,9 +86,11 @@ class RowBlocks {
   /// Meanwhile fetches the same rows of the `next` item.
   TL_NOINLINE void finish(const ItemRows<Keys>& rows, Range tokens,
                           const ItemRows<Keys>& next) const {
+    RowWalk walk = rows.walk_from(own_.begin);
+    RowWalk next_walk = next.walk_from(own_.begin);
     for (int row = 0; row < own_.size(); ++row) {
-      const QueryRow query = rows.locate(own_.begin + row);
-      const QueryRow coming = next.locate(own_.begin + row);
+      const QueryRow query = walk.take();
+      const QueryRow coming = next_walk.take();
       const int lane = row % kRows * kTokens;
       for (int head = 0; head < heads_; ++head) {
         const int unit = head * blocks_ + row / kRows;

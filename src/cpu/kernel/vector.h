@@ -101,6 +101,12 @@ TL_INLINE Floats in_register(Floats x) {
   return x;
 }
 
+/// For a few vectors. The compiler would make a string instruction of it, which is slow to start.
+TL_INLINE void zero(Floats* to, int count) {
+  const Floats zeros = in_register(Floats{});
+  for (int i = 0; i < count; ++i) to[i] = zeros;
+}
+
 /// Zero in the lanes whose `mask` is, even if x is NaN there.
 TL_INLINE Floats where(Ints mask, Floats x) { return as<Floats>(mask & as<Ints>(x)); }
 
@@ -153,16 +159,30 @@ TL_INLINE Floats sum_each(Floats* vectors) {
   }
 }
 
-template <int kDistance = kLanes / 2>
+/// Within each 128 bits, half of a's lanes and the same of b's, by turns.
+template <int kFirst>
+constexpr int interleaved(int lane) {
+  return (lane & 1) * kLanes + (lane & ~3) + (lane & 2) / 2 + kFirst;
+}
+
+/// Interleaving twice transposes each 4 by 4 block, and butterflies then move whole blocks.
+template <int kDistance = 1>
 TL_INLINE void transpose(Floats (&vectors)[kLanes]) {
+  Floats before[kLanes];
+  TL_UNROLL for (int i = 0; i < kLanes; ++i) before[i] = vectors[i];
   TL_UNROLL for (int i = 0; i < kLanes; ++i) {
-    if ((i & kDistance) != 0) continue;
-    const Floats a = vectors[i];
-    const Floats b = vectors[i + kDistance];
-    vectors[i] = permute<Butterfly<kDistance>::lower>(a, b);
-    vectors[i + kDistance] = permute<Butterfly<kDistance>::upper>(a, b);
+    if constexpr (kDistance < 4) {
+      const Floats* pair = before + (i & ~3) + (i & 2) / 2;
+      vectors[i] = (i & 1) == 0 ? permute<interleaved<0>>(pair[0], pair[2])
+                                : permute<interleaved<2>>(pair[0], pair[2]);
+    } else {
+      const Floats* pair = before + (i & ~kDistance);
+      vectors[i] = (i & kDistance) == 0
+                       ? permute<Butterfly<kDistance>::lower>(pair[0], pair[kDistance])
+                       : permute<Butterfly<kDistance>::upper>(pair[0], pair[kDistance]);
+    }
   }
-  if constexpr (kDistance > 1) transpose<kDistance / 2>(vectors);
+  if constexpr (2 * kDistance < kLanes) transpose<2 * kDistance>(vectors);
 }
 
 /// Gives each lane the `combine` of its aligned group of kGroup lanes.

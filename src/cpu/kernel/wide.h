@@ -27,7 +27,8 @@ class WideLoop {
         k_(scratch.take<Floats>(kTileTokens * key_vectors_)),
         v_(scratch.take<Floats>(value_bands_ * kValueStride)),
         s_(scratch.take<Floats>(kTileTokens * kPanelVectors)),
-        o_(scratch.take<Floats>(value_bands_ * kOutputStride)) {}
+        o_(scratch.take<Floats>(value_bands_ * kOutputStride)),
+        softmax_(scratch.take<LaneSoftmax>(kRowVectors)) {}
 
   void run(const Job& job, Itinerary& itinerary) {
     const WorkItem* item = itinerary.item();
@@ -110,45 +111,79 @@ class WideLoop {
   void clear(int rows, int row_vectors) {
     for (int vector = 0; vector < row_vectors; ++vector) softmax_[vector] = {};
     for (int band = 0; band < value_bands_; ++band) {
-      std::memset(o_ + band * kOutputStride, 0, 2 * rows * sizeof(Floats));
+      zero(o_ + band * kOutputStride, 2 * rows);
     }
   }
 
   /// Transposes a panel's rows of q. An item's rows lie in pieces too short for the hardware to
   /// foresee, so their outputs are fetched here, and their q as the item before finishes.
   TL_NOINLINE void start_panel(const ItemRows<Math>& rows, int first, int vectors) {
+    constexpr int kRows = kPanelVectors * kLanes;
+    const Range own{first * kLanes, (first + vectors) * kLanes};
+    const void* segments[2][kRows];
+    int32_t begins[kRows];
+    int32_t ends[kRows];
     int32_t reach = 0;
-    for (int vector = first; vector < first + vectors; ++vector) {
-      // The buffer for K is free until the first tile.
-      for (int lane = 0; lane < kLanes; ++lane) {
-        const QueryRow query = rows.locate(vector * kLanes + lane);
-        rows.fetch_output(query, 0);
-        rows.load_query(query, 0, k_ + lane * key_vectors_, kKeyVectors<Math>);
-        masks_[vector].set(lane, query.visible);
-        reaches_[vector * kLanes + lane] = reach = greater(reach, query.visible.end);
-        if (!problem_.scoring.is_plain) rows.set_scoring(scorings_[vector], lane, query, 0);
-      }
-      place_in_panel(k_, key_vectors_, queries(first) + vector - first, vectors);
+    RowWalk walk = rows.walk_from(own.begin);
+    for (int row = own.begin, i = 0; row < own.end; ++row, ++i) {
+      const QueryRow query = walk.take();
+      rows.fetch_output(query, 0);
+      segments[0][i] = rows.query(query, 0, false);
+      if (problem_.shape.latent) segments[1][i] = rows.query(query, 0, true);
+      begins[i] = query.visible.begin;
+      ends[i] = query.visible.end;
+      reaches_[row] = reach = greater(reach, query.visible.end);
+      if (!problem_.scoring.is_plain)
+        rows.set_scoring(scorings_[row / kLanes], row % kLanes, query, 0);
     }
-    sights_[first] = rows.sight({first * kLanes, (first + vectors) * kLanes});
+    for (int i = 0; i < vectors; ++i) {
+      masks_[first + i] = {load<Ints>(begins + i * kLanes), load<Ints>(ends + i * kLanes)};
+      for_each_segment(problem_.shape, [&](bool is_of_values, int dim, int first_band) {
+        place_queries(rows, segments[is_of_values] + i * kLanes, dim,
+                      queries(first) + first_band * kKeyVectors<Math> * kLanes * vectors + i,
+                      vectors);
+      });
+    }
+    sights_[first] = rows.sight(own);
+  }
+
+  void place_queries(const ItemRows<Math>& rows, const void* const* q, int dim, Floats* to,
+                     int stride) {
+    const auto place = [&]<class Loaded>(Loaded, int loaded_dim, auto row_at) TL_LAMBDA {
+      const typename Loaded::Element* lanes[kLanes];
+      for (int i = 0; i < kLanes; ++i)
+        lanes[i] = static_cast<const typename Loaded::Element*>(row_at(i));
+      place_in_panel<Loaded>(lanes, loaded_dim, to, stride);
+    };
+    if (rows.is_like_keys()) {
+      place(Math{}, dim, [&](int lane) { return q[lane]; });
+    } else {
+      place(Widened<float>{}, round_up(dim, kBandDims), [&](int lane) -> const void* {
+        Floats* room = k_ + lane * key_vectors_;  // free until the first tile
+        rows.load_segment(q[lane], dim, room, 2);
+        return room;
+      });
+    }
   }
 
   TL_NOINLINE void finish(const ItemRows<Math>& rows, Range part, const ItemRows<Math>& next) {
-    for (int row = 0; row < rows.count(); ++row) {
-      next.fetch_query(next.locate(row), 0);
+    RowWalk walk = rows.walk_from(0);
+    RowWalk next_walk = next.walk_from(0);
+    Prefetcher prefetcher = prefetcher_.hurried();
+    for (unsigned row = 0, count = rows.count(); row < count; ++row) {
+      next.fetch_query(next_walk.take(), 0);
       // A short tile has too few products to fetch all of the next.
-      for (int band = 0; band < value_bands_ && !prefetcher_.is_done(); band += 2) {
-        prefetcher_.fetch<CacheLevel::l2, 2>();
+      for (int band = 0; band < value_bands_ && !prefetcher.is_done(); ++band) {
+        prefetcher.fetch<CacheLevel::l2>();
       }
       const LaneSoftmax& softmax = softmax_[row / kLanes];
-      rows.template finish<Math>(rows.locate(row), 0, part,
+      rows.template finish<Math>(walk.take(), 0, part,
                                  {softmax.max[row % kLanes], softmax.sum[row % kLanes]},
                                  {o_ + 2 * row, kOutputStride});
     }
   }
 
   TL_NOINLINE void take_keys(const Tile& tile, int tokens) {
-    const int scored = lesser(round_up(tokens, kPanelAccumulators), kTileTokens);
     for_each_segment(problem_.shape, [&](bool is_of_values, int dim, int first_band) TL_LAMBDA {
       const T* const* from = is_of_values ? tile.v : tile.k;
       const void** keys = keys_[is_of_values];
@@ -156,7 +191,7 @@ class WideLoop {
       for (int token = 0, stride = key_vectors_; token < tokens; ++token, room += stride) {
         keys[token] = take_key<Math>(from[token], dim, room);
       }
-      for (int token = tokens; token < scored; ++token) keys[token] = keys[0];
+      pad_keys(keys, tokens);
     });
   }
 
@@ -275,13 +310,13 @@ class WideLoop {
   const Problem& problem_;
   int key_vectors_;
   int value_bands_;
-  Floats* q_;                         // [panel][step][vector of rows]
-  Floats* k_;                         // [token][vector of dims]
-  Floats* v_;                         // [band][step][2]
-  Floats* s_;                         // [token][vector of rows]
-  Floats* o_;                         // [band][row][2]
+  Floats* q_;  // [panel][step][vector of rows]
+  Floats* k_;  // [token][vector of dims]
+  Floats* v_;  // [band][step][2]
+  Floats* s_;  // [token][vector of rows]
+  Floats* o_;  // [band][row][2]
+  LaneSoftmax* softmax_;
   const void* keys_[2][kTileTokens];  // by segment
-  LaneSoftmax softmax_[kRowVectors];
   LaneMask masks_[kRowVectors];
   LaneScoring scorings_[kRowVectors];
   typename ItemRows<Math>::Sight sights_[kRowVectors];  // at each panel's first
