@@ -94,6 +94,7 @@ class Runner final : public plan::Runner {
             .reread_bytes_per_ns = 45,
             .state_bytes_per_ns = 15,
             .item_ns = 500,
+            .least_divided_rows = 48,
             .cache_bytes = 4 << 20};
   }
 

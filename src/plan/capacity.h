@@ -72,11 +72,14 @@ inline int64_t state_budget(const Extent& extent, const Settings& settings) {
 inline Limits limits_for(const Extent& extent, const Settings& settings) {
   const Shape& shape = settings.shape;
   const Extent parts = extent.of_parts(settings.mask);
-  const int64_t row_tiles = parts.query_tokens * shape.group() / settings.model.wide.max_rows +
-                            lesser(parts.requests, parts.query_tokens);
+  const CostModel& model = settings.model;
+  const int32_t tile_rows =
+      model.least_divided_rows > 0 ? model.least_divided_rows : model.wide.max_rows;
+  const int64_t row_tiles =
+      parts.query_tokens * shape.group() / tile_rows + lesser(parts.requests, parts.query_tokens);
   // A forest has under two nodes for each leaf, and a node reads up to two ranges.
   const int64_t cells = 4 * row_tiles * shape.kv_heads * greater(settings.forced_splits, 1) +
-                        2 * int64_t{settings.model.max_shares()};
+                        2 * int64_t{model.max_shares()};
   return {.query_tokens = extent.query_tokens,
           .cells = lesser(cells, Limits{}.cells),
           .states = state_budget(extent, settings)};

@@ -43,6 +43,8 @@ struct CostModel {
   double item_ns;               ///< to start and finish an item, besides its rows
   /// An item of up to this many rows per head starts and finishes while another is multiplied.
   int32_t hidden_rows = 0;
+  /// The fewest rows of a wide item that is divided to spare a cut. 0: none is.
+  int32_t least_divided_rows = 0;
   int32_t max_gang = 1;     ///< see spans.h
   int64_t cache_bytes = 0;  ///< of K and V that all workers can keep near while they reread it
 

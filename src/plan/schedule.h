@@ -96,9 +96,13 @@ TL_PORTABLE Pieces cut_cells(Executor& exec, const Cells& cells, const Spans& sp
       pieces[piece] = {i, spans.shares, cell.tokens};
       return;
     }
-    // A sliver costs a state for each row, more than the imbalance that it would mend.
-    const Cost sliver =
-        span.may_cut && settings.forced_splits == 0 ? axis.mean_share / 64 + 1 : cell.cost;
+    // A sliver costs a state for each row, more than the imbalance that it would mend. In a short
+    // span that weighs for all columns, since one cut sends all their rows through the merge.
+    const Cost of_states =
+        span.divided > 0 ? span.fixed_cost * span.columns(settings.shape) / spans.workers : 0;
+    const Cost sliver = span.may_cut && settings.forced_splits == 0
+                            ? greater(axis.mean_share / 64 + 1, of_states)
+                            : cell.cost;
     const auto end_of = [&](int32_t share) {
       return cut_at(axis.end_of(share) - starts[i], cell, span, sliver);
     };

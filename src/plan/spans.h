@@ -7,6 +7,9 @@
 // gangs. A gang is scheduled as one worker with a taller tile, and its members take a lane of the
 // rows each. They read the same tokens at the same time, so memory is read once for all of them.
 //
+// Cutting a short span's tokens would cost more in states than it gains. Where the back end allows,
+// its row tiles are made shorter instead.
+//
 // A prefill has so many columns that they balance without cuts, which would cost a state for every
 // row. Its columns are queued whole, and workers take them as they run out of other work.
 #pragma once
@@ -36,6 +39,8 @@ struct Span {
   float mean_seen = 1;   ///< the part of it that a column sees
   float most_seen = 1;
   bool is_queued = false;
+  /// Above 0 for a short span: into how many parts to divide each row tile.
+  int32_t divided = 0;
 
   // Set by cells.h and schedule.h.
   bool may_cut = false;
@@ -123,7 +128,11 @@ TL_INLINE void lay_out(Span& span, bool narrow, int32_t gang, const Shape& shape
                        const CostModel& model) {
   const Loop& loop = narrow ? model.narrow : model.wide;
   const int32_t rows = span.rows.size();
-  const int32_t lanes = round_up(ceil_div(rows, loop.max_rows), gang);
+  int32_t lanes = round_up(ceil_div(rows, loop.max_rows), gang);
+  if (span.divided > 1) {
+    lanes = static_cast<int32_t>(
+        clamped<int64_t>(rows / model.least_divided_rows, lanes, int64_t{lanes} * span.divided));
+  }
   span.narrow = narrow;
   span.tile_tokens = loop.tile_tokens;
   span.lane_rows = lesser(rows, round_up(ceil_div(rows, lanes), loop.row_multiple));
@@ -206,6 +215,22 @@ TL_PORTABLE void price(Executor& exec, Spans& spans, const Settings& settings) {
   spans.share_cost = greater<Cost>(ceil_div(total, shares), 1);
 }
 
+/// Marks the priced spans that are short, with how far to divide them. Returns whether any changes.
+template <class Executor>
+TL_PORTABLE bool divide_short_spans(Executor& exec, const Spans& spans, const Settings& settings) {
+  constexpr Cost kStartsInShortColumn = 48;
+  if (settings.model.least_divided_rows == 0 || spans.shares == 1 || settings.forced_splits > 0 ||
+      settings.batch_invariant)
+    return false;
+  const Cost wanted = spans.share_cost / 2 + 1;
+  exec.for_each(spans.count, [&](int32_t i) {
+    Span& span = spans[i];
+    if (span.narrow || span.column_cost > kStartsInShortColumn * span.fixed_cost) return;
+    span.divided = static_cast<int32_t>(ceil_div(span.cost_at(span.most_seen), wanted));
+  });
+  return exec.any(spans.count, [&](int32_t i) { return spans[i].divided > 1; });
+}
+
 /// Queues the prefills whose columns are small beside a worker's part of the whole. The rest is
 /// left to as few workers as can do it in that time, so that memory and arithmetic overlap.
 template <class Executor>
@@ -285,7 +310,9 @@ TL_PORTABLE Spans make_spans(Executor& exec, const Forest& forest, const Row* ro
       if (is_prefill(i)) detail::sample_mask(spans[i], rows, shape.group());
     });
     detail::price(exec, spans, settings);
-    if (!is_first || !exec.any(spans.count, is_cut_too_often)) break;
+    if (!is_first) break;
+    const bool divides = detail::divide_short_spans(exec, spans, settings);
+    if (!divides && !exec.any(spans.count, is_cut_too_often)) break;
   }
   spans.workers = lesser(spans.shares, model.workers) * spans.gang;
   if (has_prefill && settings.forced_splits == 0) detail::fill_queue(exec, spans, forest, settings);

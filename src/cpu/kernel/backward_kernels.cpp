@@ -71,6 +71,7 @@ void sum_sinks(const BackwardProblem& problem, const RowTerms* terms) {
 
 }  // namespace
 
+// NOLINTNEXTLINE(readability-redundant-declaration): this is the definition
 extern const BackwardKernels kBackwardKernels{scratch_bytes, sums_bytes, clear_sums,
                                               run,           write_sums, sum_sinks};
 
