@@ -3,9 +3,9 @@
 Runs clang-tidy on the project's sources, as the given builds compile them. Kernels for the GPU are
 checked as the CUDA model compiles them.
 
-Most of its time would go into the same headers over and over, so the sources of one folder and one
-command are checked as a single file. If that fails, for a fault or because two names clash, its
-halves are checked likewise. Only what is found in a source on its own counts.
+Most of its time would go into the same headers over and over, so the sources of one command are
+checked as a single file. If that fails, for a fault or because two of them clash, its halves are
+checked likewise. Only what is found in a source on its own counts.
 """
 
 import json
@@ -14,7 +14,7 @@ import re
 import shlex
 import subprocess
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -27,9 +27,23 @@ SOURCE_FOLDERS = [ROOT / name for name in ("examples", "python", "src", "tests")
 QUIET = ["-w", "-Qunused-arguments"]
 # pip has deleted the copy of nanobind that it built the bindings with.
 HEADERS = ["-isystem", nanobind.include_dir()]
-PRIVATE = "\nnamespace {\n"
+# Without these, more sources have the same command.
+NO_EFFECT = re.compile(r"-O\d|-W.*|-ffp-contract=.*|-fopenmp-simd|-fPI[CE]|-DGTEST_HAS_PTHREAD=1")
+COPY = re.compile(r"(_sanitized|/sanitized_\w+|/trunkline_\w+_races)\.dir/")
+PRIVATE = re.compile(r"^namespace {$.*?^}  // namespace$", re.MULTILINE | re.DOTALL)
+DECLARED = re.compile(
+    r"^(?!template|namespace)\w[\w:<>,&* ]*?[ &*](?!_)(\w+)(?:[({[]| [={:])", re.MULTILINE
+)
 
 Options = tuple[str, ...]
+
+
+def own_sources(file: Path) -> list[Path]:
+    """The file, or those that it includes if CMake has made it of several."""
+    sources = [file]
+    if file.parent.name == "Unity":
+        sources = [Path(name) for name in re.findall(r'#include "(.*)"', file.read_text("utf-8"))]
+    return [source for source in sources if any(map(source.is_relative_to, SOURCE_FOLDERS))]
 
 
 def find_jobs(builds: list[str]) -> list[tuple[list[Path], Options]]:
@@ -37,44 +51,42 @@ def find_jobs(builds: list[str]) -> list[tuple[list[Path], Options]]:
     seen, jobs = set(), defaultdict(list)
     for build in builds:
         for entry in json.loads(Path(build, "compile_commands.json").read_text()):
-            source = Path(entry["file"])
             # Clang cannot read GCC's precompiled headers.
             command = re.sub(r" -include \S*cmake_pch\S*", "", entry["command"])
             compiler, *options = shlex.split(command)
-            is_ours = any(map(source.is_relative_to, SOURCE_FOLDERS))
-            is_copy = re.search(r"(_sanitized|/sanitized_\w+)\.dir/", command)
-            isa = re.search(r"trunkline_cpu_(\w+)\.dir", command)
-            if "nvcc" in compiler or not is_ours or is_copy or (source, isa and isa[1]) in seen:
+            if "nvcc" in compiler or COPY.search(command):
                 continue
-            seen.add((source, isa and isa[1]))
-            options = options[: options.index("-o")]
+            options = [o for o in options[: options.index("-o")] if not NO_EFFECT.fullmatch(o)]
             if cross := re.fullmatch(r"(\w+-linux-gnu)-g\+\+", Path(compiler).name):
                 options.append(f"--target={cross[1]}")
-            options += ["-xc++", *QUIET, *HEADERS, f"-iquote{source.parent}"]
-            jobs[tuple(options), exports_nothing(source)].append(source)
-    return [(sources, options) for (options, _), sources in jobs.items()]
+            isa = re.search(r"trunkline_cpu_(\w+)\.dir", command)
+            for source in own_sources(Path(entry["file"])):
+                if (key := (source, isa and isa[1])) not in seen:
+                    seen.add(key)
+                    jobs[(*options, "-xc++", *QUIET, *HEADERS)].append(source)
+    return [(sources, options) for options, sources in jobs.items()]
+
+
+def private_names(text: str) -> set[str]:
+    """Those that the anonymous namespaces declare, going by the project's layout."""
+    return {name for part in PRIVATE.findall(text) for name in DECLARED.findall(part)}
 
 
 def join(sources: list[Path]) -> str:
     """Not by #include, since some checks look only at the main file."""
-    texts, included = [], set()
-    for source in sources:
-        text = source.read_text(encoding="utf-8")
+    texts = [source.read_text(encoding="utf-8") for source in sources]
+    declarations = Counter(name for text in texts for name in private_names(text))
+    joined, included = [], set()
+    for number, text in enumerate(texts):
+        for name in private_names(text):
+            if declarations[name] > 1:
+                text = re.sub(rf"(?<![.:/\w])(?<!->){name}\b", f"{name}_{number}", text)
         own = set(re.findall(r"^#include .*\n", text, re.MULTILINE))
         for line in own & included:
             text = text.replace(line, "", 1)
         included |= own
-        if exports_nothing(source):  # so its names can be kept apart from the others'
-            text = text.replace(PRIVATE, f"\nnamespace in_{source.stem} {{\n")
-        texts.append(text)
-    return "".join(texts)
-
-
-def exports_nothing(source: Path) -> bool:
-    """Whether only closing braces follow its anonymous namespace, as in most files of tests."""
-    text = source.read_text(encoding="utf-8")
-    rest = text.partition("\n}  // namespace\n")[2]
-    return PRIVATE in text and bool(re.fullmatch(r"(\s*}  // namespace .*)+\s*", rest))
+        joined.append(text)
+    return "".join(joined)
 
 
 def complaints(source: Path, options: Options) -> str:
@@ -87,12 +99,17 @@ def count_clean(sources: list[Path], options: Options) -> int:
     if len(sources) == 1:
         print(found := complaints(sources[0], options), end="", flush=True)
         return not found
+    folders = sorted({f"-iquote{source.parent}" for source in sources})
     with NamedTemporaryFile("w", suffix=".cpp", encoding="utf-8") as joined:
         print(join(sources), file=joined, flush=True)
-        if not complaints(Path(joined.name), options):
+        if not (found := complaints(Path(joined.name), (*options, *folders))):
             return len(sources)
     half = len(sources) // 2
-    return count_clean(sources[:half], options) + count_clean(sources[half:], options)
+    clean = count_clean(sources[:half], options) + count_clean(sources[half:], options)
+    if clean == len(sources):
+        first = found.splitlines()[1].partition(" ")[2]
+        print(f"Slow: {sources[0].name} to {sources[-1].name} clash when joined: {first}")
+    return clean
 
 
 if __name__ == "__main__":
