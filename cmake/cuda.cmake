@@ -74,6 +74,4 @@ else()
   endforeach()
   set_property(SOURCE src/cuda/planner.cu APPEND PROPERTY COMPILE_OPTIONS
                --fmad=false -Xcompiler=-ffp-contract=off)
-  # For the targets that follow: the tests of Hopper's instructions.
-  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:${TRUNKLINE_HOPPER_CODE}>")
 endif()

@@ -9,6 +9,8 @@ foreach(group portable_tests hopper_tests)
 endforeach()
 set_property(SOURCE ${CMAKE_CURRENT_BINARY_DIR}/portable_tests.cu
              PROPERTY COMPILE_OPTIONS ${TRUNKLINE_PORTABLE_CODE})
+set_property(SOURCE ${CMAKE_CURRENT_BINARY_DIR}/hopper_tests.cu
+             PROPERTY COMPILE_OPTIONS ${TRUNKLINE_HOPPER_CODE})
 # Before 3.25.2, CMake does not know nvcc's flag for C++20.
 set_target_properties(gpu_instruction_tests PROPERTIES CUDA_STANDARD_REQUIRED OFF)
 target_compile_options(gpu_instruction_tests PRIVATE -std=c++20 -Xcompiler=-O0)
