@@ -22,6 +22,12 @@ function(add_test_objects name)
   endif()
 endfunction()
 
+# Joins small sources of `target`, whose time would otherwise go into the same headers.
+function(compile_as_one target group)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${group})
+endfunction()
+
 # Compiles the sources of `target` again with `options`, as the objects of `target`_`suffix`. If a
 # regular expression follows, only those that match it.
 function(add_copy target suffix options)
@@ -33,6 +39,8 @@ function(add_copy target suffix options)
   list(TRANSFORM sources PREPEND ${folder}/ REGEX "^[^/]")
   set(copy ${target}_${suffix})
   add_library(${copy} OBJECT EXCLUDE_FROM_ALL ${sources})
+  get_target_property(is_joined ${target} UNITY_BUILD)
+  set_target_properties(${copy} PROPERTIES UNITY_BUILD ${is_joined} UNITY_BUILD_MODE GROUP)
   target_include_directories(${copy} PRIVATE $<TARGET_PROPERTY:${target},INCLUDE_DIRECTORIES>)
   target_compile_definitions(${copy} PRIVATE $<TARGET_PROPERTY:${target},COMPILE_DEFINITIONS>)
   target_compile_options(${copy} PRIVATE -O1 -g1 -UNDEBUG -w ${options}
@@ -52,6 +60,7 @@ foreach(isa baseline avx2 avx512 avx512bf16 neon neonfp16)
                      -P ${CMAKE_CURRENT_SOURCE_DIR}/cpp/weak_symbols.cmake)
   endif()
 endforeach()
+list(GET isas 0 portable_isa)
 
 add_executable(example_shared_prompt ../examples/shared_prompt.cpp)
 target_link_libraries(example_shared_prompt PRIVATE trunkline::trunkline)

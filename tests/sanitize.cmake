@@ -4,6 +4,10 @@ include(CheckCXXSourceRuns)
 
 set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
 
+# These checks are a quarter of the time to compile a kernel. Kernels have no virtual functions, and
+# ASan stops any access through a null, wrapped or overrun pointer.
+set(kernel_sanitizers ${sanitizers} -fno-sanitize=null,object-size,pointer-overflow,vptr)
+
 function(add_sanitized_copy target)
   add_copy(${target} sanitized "${sanitizers}" ${ARGN})
 endfunction()
@@ -31,7 +35,12 @@ foreach(isa IN LISTS isas)
     check_cxx_source_runs("int main() { return !__builtin_cpu_supports(\"${feature}\"); }" runs_${isa})
   endif()
   if(runs_${isa})
-    add_sanitized_copy(trunkline_cpu_${isa})
+    set(options ${kernel_sanitizers})
+    # This check keeps the accumulators out of registers, and all instruction sets have one source.
+    if(NOT isa STREQUAL portable_isa)
+      list(APPEND options -fno-sanitize-address-use-after-scope)
+    endif()
+    add_copy(trunkline_cpu_${isa} sanitized "${options}")
     list(APPEND sanitized_library $<TARGET_OBJECTS:trunkline_cpu_${isa}_sanitized>)
   else()
     list(APPEND sanitized_library $<TARGET_OBJECTS:trunkline_cpu_${isa}>)

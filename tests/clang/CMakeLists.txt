@@ -9,13 +9,12 @@ endif()
 
 # The library's objects come first, since the linker keeps the first copy of an inline function.
 # The sanitizers bring their own operator new.
-list(GET isas 0 portable)
 function(add_instrumented_program name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "HOST;KERNELS;LINK;SOURCES")
   add_copy(trunkline_host ${name} "${arg_HOST}")
-  add_copy(trunkline_cpu_${portable} ${name} "${arg_KERNELS}")
+  add_copy(trunkline_cpu_${portable_isa} ${name} "${arg_KERNELS}")
   add_executable(${name} EXCLUDE_FROM_ALL
-    $<TARGET_OBJECTS:trunkline_host_${name}> $<TARGET_OBJECTS:trunkline_cpu_${portable}_${name}>
+    $<TARGET_OBJECTS:trunkline_host_${name}> $<TARGET_OBJECTS:trunkline_cpu_${portable_isa}_${name}>
     $<FILTER:$<TARGET_OBJECTS:test_support>,EXCLUDE,allocations>
     ${PROJECT_SOURCE_DIR}/src/cuda/absent.cpp portable_kernels.cpp ${arg_SOURCES})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
@@ -28,7 +27,7 @@ endfunction()
 set(checks -fsanitize=address,undefined -fno-sanitize-recover=all)
 add_instrumented_program(fuzzer
   HOST ${checks} -fsanitize=fuzzer-no-link KERNELS ${checks} LINK ${checks} -fsanitize=fuzzer
-  SOURCES fuzzer.cpp ../cpp/random_case.cpp ../cpp/fuzz/attention.cpp ../cpp/fuzz/cache.cpp
+  SOURCES fuzzer.cpp ../cpp/cases/random.cpp ../cpp/fuzz/attention.cpp ../cpp/fuzz/cache.cpp
           ../cpp/fuzz/mistakes.cpp ../cpp/fuzz/reading.cpp)
 
 add_instrumented_program(race_tests

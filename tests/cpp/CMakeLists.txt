@@ -3,25 +3,33 @@ add_library(test_objects INTERFACE)
 target_include_directories(test_objects INTERFACE . ${PROJECT_SOURCE_DIR}/include)
 target_compile_features(test_objects INTERFACE cxx_std_20)
 
-add_library(test_support OBJECT
-  support/allocations.cpp support/array.cpp support/contents.cpp support/engine.cpp support/mask.cpp
-  support/reference.cpp support/requests.cpp support/rotary.cpp support/scenario.cpp
-  support/tables.cpp)
-target_sources(test_support PRIVATE support/calculus.cpp support/dropout.cpp support/training.cpp)
+set(support_sources
+  support/array.cpp support/calculus.cpp support/contents.cpp support/dropout.cpp support/engine.cpp
+  support/mask.cpp support/reference.cpp support/requests.cpp support/rotary.cpp
+  support/scenario.cpp support/tables.cpp support/training.cpp)
+# allocations.cpp stays apart, so that a program can leave it out.
+add_library(test_support OBJECT ${support_sources} support/allocations.cpp)
+compile_as_one(test_support support ${support_sources})
 target_link_libraries(test_support PUBLIC test_objects)
 # Fused multiply-adds would make the plain computation, and so the tolerance, differ by machine.
-target_compile_options(test_support PRIVATE -O2 -ffp-contract=off)
+target_compile_options(test_support PRIVATE -O2 -fopenmp-simd -ffp-contract=off)
+
+set(named_cases cases/addressing.cpp cases/appending.cpp cases/basic.cpp cases/cases.cpp
+                cases/fp8.cpp cases/masks.cpp cases/scoring.cpp)
 
 # Those from which `add_emulated_test` selects, and then the others.
 add_test_objects(test_suites
-  append_test.cpp attention_test.cpp cases.cpp feature_cases.cpp fixture.cpp fp8_test.cpp
-  latent_cases.cpp merge_test.cpp plan_test.cpp random_case.cpp rotate_test.cpp)
+  append_test.cpp attention_test.cpp backward_test.cpp fixture.cpp fp8_test.cpp merge_test.cpp
+  plan_test.cpp rotate_test.cpp cases/backward.cpp cases/latent.cpp cases/random.cpp ${named_cases})
+compile_as_one(test_suites cases ${named_cases})
 target_link_libraries(test_suites PUBLIC test_objects)
 if(NOT CMAKE_CROSSCOMPILING)
   target_sources(test_suites PRIVATE
-    bad_values_test.cpp capacity_test.cpp dense_test.cpp errors_test.cpp feature_errors_test.cpp
-    graph_test.cpp invariance_test.cpp offsets_test.cpp paged_cache_test.cpp planner_test.cpp
-    sequence_cache_test.cpp stream_test.cpp)
+    backward_errors_test.cpp bad_values_test.cpp capacity_test.cpp dense_test.cpp dropout_test.cpp
+    errors_test.cpp feature_errors_test.cpp graph_test.cpp invariance_test.cpp offsets_test.cpp
+    paged_cache_test.cpp planner_test.cpp sequence_cache_test.cpp stream_test.cpp viewers_test.cpp)
+  set_source_files_properties(viewers_test.cpp PROPERTIES
+    INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/src)
 endif()
 
 add_test_objects(cpu_suites cpu_test.cpp)
@@ -32,13 +40,6 @@ if(NOT CMAKE_CROSSCOMPILING)
 endif()
 if(TRUNKLINE_ARM_FP16)
   target_sources(cpu_suites PRIVATE arm_fp16_test.cpp)
-endif()
-
-target_sources(test_suites PRIVATE backward_cases.cpp backward_test.cpp)
-if(NOT CMAKE_CROSSCOMPILING)
-  target_sources(test_suites PRIVATE backward_errors_test.cpp dropout_test.cpp viewers_test.cpp)
-  set_source_files_properties(viewers_test.cpp PROPERTIES
-    INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/src)
 endif()
 
 # These need a CUDA runtime, and each program compiles them against its own.
@@ -96,7 +97,8 @@ function(add_emulated_test name best_isa)
                 */dropout_in_splits */score_all_at_once_24 Table/*/dims_40_40 Table/*/edge_16_*
                 Table/*/layout_odd_strides_packed)
   list(JOIN selection : filter)
-  add_sharded_test(${name} SHARDS 1 LABEL emulated ENVIRONMENT TRUNKLINE_TEST_BEST_ISA=${best_isa}
+  add_sharded_test(${name} SHARDS 1 LABEL emulated
+                   ENVIRONMENT TRUNKLINE_TEST_BEST_ISA=${best_isa} TRUNKLINE_TEST_SLOW_CPU=1
                    COMMAND ${ARGN} $<TARGET_FILE:native_tests> --gtest_filter=${filter})
 endfunction()
 
@@ -127,10 +129,26 @@ if(TRUNKLINE_SANITIZED_TESTS)
   target_link_libraries(sanitized_model_tests PRIVATE model_suites test_support test_suites)
 
   # Some tests ask for too much memory. Tracing each allocation in full is slow.
-  set(asan ENVIRONMENT ASAN_OPTIONS=allocator_may_return_null=1:malloc_context_size=4)
+  set(asan ENVIRONMENT ASAN_OPTIONS=allocator_may_return_null=1:malloc_context_size=4
+                       TRUNKLINE_TEST_SLOW_CPU=1)
   add_sharded_test(sanitized_model SHARDS 7 FIRST_ONLY LABEL sanitize ${asan}
                    COMMAND sanitized_model_tests)
   add_sharded_test(sanitized_native SHARDS 4 LABEL sanitize ${asan} COMMAND sanitized_native_tests)
+endif()
+
+if(TRUNKLINE_SANITIZED_TESTS AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  # The backward pass's waits under ThreadSanitizer. All else comes from the plain archive.
+  add_copy(trunkline_host races -fsanitize=thread cpu/backward)
+  add_copy(trunkline_cpu_${portable_isa} races -fsanitize=thread backward)
+  add_executable(backward_races EXCLUDE_FROM_ALL support/plain_threads.cpp
+    $<TARGET_OBJECTS:trunkline_host_races> $<TARGET_OBJECTS:trunkline_cpu_${portable_isa}_races>
+    $<FILTER:$<TARGET_OBJECTS:cpu_suites>,INCLUDE,callers_test>
+    $<FILTER:$<TARGET_OBJECTS:test_support>,EXCLUDE,allocations>)
+  target_link_libraries(backward_races PRIVATE trunkline::trunkline GTest::gtest_main)
+  target_link_options(backward_races PRIVATE -fsanitize=thread)
+  add_dependencies(sanitized backward_races)
+  add_sharded_test(backward_races SHARDS 1 LABEL sanitize ENVIRONMENT TRUNKLINE_ISA=${portable_isa}
+                   COMMAND backward_races --gtest_filter=BackwardCallers.*)
 endif()
 
 find_program(QEMU_X86_64 qemu-x86_64)

@@ -1,5 +1,5 @@
 // Every case on every back end, against the reference.
-#include "cases.h"
+#include "cases/cases.h"
 #include "fixture.h"
 
 namespace trunkline::test {
@@ -37,10 +37,11 @@ TEST_P(Attention, MatchesReference) {
     std::vector<Backend> able;
     std::size_t place = turn++;
     for (const Backend& backend : backends()) {
-      // The model is slow, so its back ends take the precisions in turns. Each kernel gets all.
-      const bool sits_out = spec.brief ? place % 3 != 0 : precisions.size() > 1 && place % 2 == 0;
+      const bool sits_out =
+          backend.modelled && spec.brief ? place % 3 != 0 : precisions.size() > 1 && place % 2 == 0;
       ++place;
-      if (backend.modelled && (spec.large || sits_out)) continue;
+      // Each kernel still gets every precision.
+      if ((backend.is_slow && sits_out) || (backend.modelled && spec.large)) continue;
       if (backend.supports(spec)) able.push_back(backend);
     }
     if (able.empty()) continue;

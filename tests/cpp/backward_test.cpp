@@ -4,7 +4,7 @@
 #include <numeric>
 #include <utility>
 
-#include "cases.h"
+#include "cases/cases.h"
 #include "fixture.h"
 
 namespace trunkline::test {

@@ -1,7 +1,7 @@
 // Bad values that lie on a GPU: NaN rows, right neighbours, and the CPU's message from `check`.
 #include <utility>
 
-#include "cases.h"
+#include "cases/cases.h"
 #include "fixture.h"
 #include "support/engine.h"
 
@@ -47,7 +47,7 @@ Case valid(Form form = Form::table) {
   return spec;
 }
 
-struct Mistake {
+struct BadValue {
   const char* what;
   Array Scenario::*array;
   Index index;
@@ -56,7 +56,7 @@ struct Mistake {
   Form form = Form::table;
 };
 
-constexpr Mistake kMistakes[] = {
+constexpr BadValue kBadValues[] = {
     {"negative length", &Scenario::seq_lens, {1}, -1, kSecond},
     {"longer than its row", &Scenario::seq_lens, {5}, kWidth * 16 + 1, kLast},
     {"length past 32 bits", &Scenario::seq_lens, {1}, kWrapsToOne, kSecond},
@@ -101,7 +101,7 @@ TEST_P(BadValues, SpoilOnlyTheirRowsUntilTheNextUpdate) {
     Plan plan = engine.plan();
     const Calls replay = engine.queue->capture([&] { engine.step(plan); });
 
-    for (const Mistake& mistake : kMistakes) {
+    for (const BadValue& mistake : kBadValues) {
       if (mistake.form != form) continue;
       SCOPED_TRACE(mistake.what);
       const Scenario bad(valid(form));

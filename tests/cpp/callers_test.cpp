@@ -1,5 +1,5 @@
 // Callers on several threads, while the thread limit changes. `make test-races` runs these under
-// ThreadSanitizer.
+// ThreadSanitizer, and `make test-sanitize` the last.
 #include <gtest/gtest.h>
 
 #include <atomic>

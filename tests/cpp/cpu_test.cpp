@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <iostream>
 
-#include "cases.h"
+#include "cases/cases.h"
 #include "fixture.h"
 #include "support/allocations.h"
 

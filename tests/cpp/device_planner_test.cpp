@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <tuple>
 
-#include "cases.h"
+#include "cases/cases.h"
 #include "fixture.h"
 #include "twins.h"
 

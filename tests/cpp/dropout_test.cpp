@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "call.h"
-#include "cases.h"
+#include "cases/cases.h"
 
 namespace trunkline::test {
 namespace {

@@ -3,7 +3,7 @@
 #include <span>
 
 #include "call.h"
-#include "cases.h"
+#include "cases/cases.h"
 
 namespace trunkline::test {
 namespace {

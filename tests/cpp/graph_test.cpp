@@ -1,7 +1,7 @@
 // CUDA graphs. On the CPU a replay repeats the calls, so these also test updates within a capacity.
 #include <optional>
 
-#include "cases.h"
+#include "cases/cases.h"
 #include "fixture.h"
 #include "support/engine.h"
 

@@ -3,7 +3,7 @@
 #include <bit>
 #include <map>
 
-#include "cases.h"
+#include "cases/cases.h"
 #include "fixture.h"
 
 namespace trunkline::test {

@@ -93,6 +93,26 @@ TEST_P(Planner, SharesALongTrunkOfOneKvHead) {
   EXPECT_EQ(stats.kv_bytes_saved, 7 * 4000 * 2 * 128 * 2);
 }
 
+// With so many rows on so short a trunk, sharing could lose in two ways: by moving more bytes of
+// partial states than it saves of K and V, or by leaving the whole trunk to a few workers.
+TEST_P(Planner, SharesAShortTrunkOfManyRequestsOnlyAtAGain) {
+  constexpr std::int64_t kWholeTiles = 8;  // the trunk's 1,024 rows, in a GPU's tiles of 128
+  for (const int workers : {2, 8, 132}) {
+    GetParam().resize(workers);
+    for (const int own_tokens : {0, 16}) {
+      SCOPED_TRACE(testing::Message() << workers << " workers, " << own_tokens << " own tokens");
+      Case spec{.requests = behind(128, copies(128, own_tokens)), .heads = {8, 1}};
+      const PlanStats on = stats_of(spec, device());
+      spec.plan.share = false;
+      const PlanStats off = stats_of(spec, device());
+      EXPECT_EQ(on.shared_nodes + on.declined_nodes, 1);
+      EXPECT_LE(on.kv_bytes_read + 2 * on.workspace_bytes,
+                off.kv_bytes_read + 2 * off.workspace_bytes);
+      EXPECT_GE(std::min(on.workers, on.work_items), std::min(off.workers, kWholeTiles));
+    }
+  }
+}
+
 TEST_P(Planner, DeclinesACommonRangeTooShortToPay) {
   const PlanStats stats =
       stats_of({.requests = behind(2, copies(8, 500)), .heads = {8, 1}, .page_size = 1}, device());

@@ -4,24 +4,18 @@ function(compile_as_cxx)
   set_source_files_properties(${ARGN} PROPERTIES LANGUAGE CXX)
 endfunction()
 
-add_library(cuda_model STATIC
-  device/barrier.cpp
-  device/block.cpp
-  device/copy.cpp
-  device/fiber.cpp
-  device/fp8_product.cpp
-  device/mma.cpp
-  device/registers.cpp
-  device/scheduler.cpp
-  device/shared_memory.cpp
-  device/tensor_copy.cpp
-  device/warp.cpp
-  device/wgmma.cpp
-  runtime/device.cpp
-  runtime/graph.cpp
-  runtime/launch.cpp
-  runtime/memory.cpp
-  runtime/stream.cpp)
+# These follow the library's pointers and handles, so the sanitized programs have a copy of them.
+set(outward_sources
+  device/copy.cpp device/tensor_copy.cpp runtime/device.cpp runtime/graph.cpp runtime/launch.cpp
+  runtime/memory.cpp runtime/stream.cpp)
+# These touch only registers and shared memory, whose bounds they check themselves.
+set(inward_sources
+  device/barrier.cpp device/block.cpp device/fiber.cpp device/fp8_product.cpp device/mma.cpp
+  device/registers.cpp device/scheduler.cpp device/shared_memory.cpp device/warp.cpp
+  device/wgmma.cpp)
+add_library(cuda_model STATIC ${outward_sources} ${inward_sources})
+compile_as_one(cuda_model outward ${outward_sources})
+compile_as_one(cuda_model inward ${inward_sources})
 set(product_includes ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
 target_include_directories(cuda_model PUBLIC include ${product_includes} PRIVATE .)
 target_compile_features(cuda_model PUBLIC cxx_std_20)
@@ -56,10 +50,9 @@ add_test(NAME cuda_model COMMAND cuda_model_tests)
 set_tests_properties(cuda_model PROPERTIES LABELS model)
 
 if(TRUNKLINE_SANITIZED_TESTS)
-  add_sanitized_copy(trunkline_on_model)
-  # What follows the library's pointers and handles. The rest of the model only touches registers
-  # and shared memory, whose bounds it checks itself, and comes from the plain archive.
-  add_sanitized_copy(cuda_model "runtime/|copy")
+  add_copy(trunkline_on_model sanitized "${kernel_sanitizers}")
+  list(JOIN outward_sources | outward)
+  add_sanitized_copy(cuda_model ${outward})  # the rest comes from the plain archive
   add_sanitized_program(sanitized_cuda_model_tests $<TARGET_OBJECTS:cuda_model_sanitized>
                         ${without_cuda})
   target_link_libraries(sanitized_cuda_model_tests PRIVATE cuda_model_suites)

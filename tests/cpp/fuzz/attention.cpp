@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "cases.h"
+#include "cases/cases.h"
 #include "fuzz/mistakes.h"
 #include "fuzz/trials.h"
 #include "support/reference.h"

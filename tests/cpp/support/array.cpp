@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
 #include <map>
+#include <numeric>
 #include <random>
 #include <stdexcept>
 #include <utility>
@@ -23,6 +25,23 @@ T load(const std::uint8_t* from) {
 template <class T>
 void store(std::uint8_t* to, T value) {
   std::memcpy(to, &value, sizeof value);
+}
+
+inline double read(DType dtype, const std::uint8_t* from) {
+  if (dtype == DType::float32) return load<float>(from);
+  if (dtype == DType::int32) return load<std::int32_t>(from);
+  if (dtype == DType::int64) return static_cast<double>(load<std::int64_t>(from));
+  if (dtype == DType::boolean) return *from;
+  return from_bits(dtype, dtype == kE4m3 ? *from : load<std::uint16_t>(from));
+}
+
+inline void write(DType dtype, std::uint8_t* to, double value) {
+  if (dtype == DType::float32) return store(to, static_cast<float>(value));
+  if (dtype == DType::int32) return store(to, static_cast<std::int32_t>(value));
+  if (dtype == DType::int64) return store(to, static_cast<std::int64_t>(value));
+  if (dtype == DType::boolean) return store(to, static_cast<std::uint8_t>(value));
+  const std::uint16_t bits = to_bits(dtype, static_cast<float>(value));
+  dtype == kE4m3 ? store(to, static_cast<std::uint8_t>(bits)) : store(to, bits);
 }
 
 }  // namespace
@@ -62,14 +81,20 @@ Array::Array(DType dtype, const Shape& shape, Layout layout)
 }
 
 template <class Visit>
-void Array::for_each_index(Visit visit) const {
+void Array::for_each_element(Visit visit) const {
   Index end{1, 1, 1, 1};
-  for (int axis = 0; axis < rank(); ++axis) end[axis] = size(axis);
-  Index at{};
-  for (at[0] = 0; at[0] < end[0]; ++at[0]) {
-    for (at[1] = 0; at[1] < end[1]; ++at[1]) {
-      for (at[2] = 0; at[2] < end[2]; ++at[2]) {
-        for (at[3] = 0; at[3] < end[3]; ++at[3]) visit(at);
+  Index step{};
+  for (int axis = 0; axis < view_.rank; ++axis) {
+    end[4 - view_.rank + axis] = view_.shape[axis];
+    step[4 - view_.rank + axis] = view_.strides[axis] * size_of(dtype());
+  }
+  std::uint8_t* const bytes = storage_->host.data();
+  const std::int64_t first = first_element_ * size_of(dtype());
+  for (std::int64_t a = 0; a < end[0]; ++a) {
+    for (std::int64_t b = 0; b < end[1]; ++b) {
+      for (std::int64_t c = 0; c < end[2]; ++c) {
+        const std::int64_t row = first + a * step[0] + b * step[1] + c * step[2];
+        for (std::int64_t d = 0; d < end[3]; ++d) visit(&bytes[row + d * step[3]]);
       }
     }
   }
@@ -78,7 +103,7 @@ void Array::for_each_index(Visit visit) const {
 Array Array::of(DType dtype, const Shape& shape, const std::vector<double>& values, Layout layout) {
   Array array(dtype, shape, layout);
   std::size_t next = 0;
-  array.for_each_index([&](const Index& at) { array.set(at, values.at(next++)); });
+  array.for_each_element([&](std::uint8_t* to) { write(dtype, to, values.at(next++)); });
   return array;
 }
 
@@ -86,7 +111,7 @@ Array Array::normal(DType dtype, const Shape& shape, unsigned seed, Layout layou
   Array array(dtype, shape, layout);
   std::mt19937 random(seed);
   std::normal_distribution<float> normal;
-  array.for_each_index([&](const Index& at) { array.set(at, normal(random)); });
+  array.for_each_element([&](std::uint8_t* to) { write(dtype, to, normal(random)); });
   return array;
 }
 
@@ -136,22 +161,11 @@ std::int64_t Array::byte_offset(const Index& index) const {
 }
 
 double Array::get(const Index& index) const {
-  const std::uint8_t* from = &storage_->host[byte_offset(index)];
-  if (dtype() == DType::float32) return load<float>(from);
-  if (dtype() == DType::int32) return load<std::int32_t>(from);
-  if (dtype() == DType::int64) return static_cast<double>(load<std::int64_t>(from));
-  if (dtype() == DType::boolean) return *from;
-  return from_bits(dtype(), dtype() == kE4m3 ? *from : load<std::uint16_t>(from));
+  return read(dtype(), &storage_->host[byte_offset(index)]);
 }
 
 void Array::set(const Index& index, double value) const {
-  std::uint8_t* to = &storage_->host[byte_offset(index)];
-  if (dtype() == DType::float32) return store(to, static_cast<float>(value));
-  if (dtype() == DType::int32) return store(to, static_cast<std::int32_t>(value));
-  if (dtype() == DType::int64) return store(to, static_cast<std::int64_t>(value));
-  if (dtype() == DType::boolean) return store(to, static_cast<std::uint8_t>(value));
-  const std::uint16_t bits = to_bits(dtype(), static_cast<float>(value));
-  dtype() == kE4m3 ? store(to, static_cast<std::uint8_t>(bits)) : store(to, bits);
+  write(dtype(), &storage_->host[byte_offset(index)], value);
 }
 
 std::vector<float> Array::row(Index index) const {
@@ -167,13 +181,11 @@ void Array::set_row(Index index, const std::vector<float>& values) const {
 }
 
 void Array::fill(double value) const {
-  for_each_index([&](const Index& at) { set(at, value); });
+  for_each_element([&](std::uint8_t* to) { write(dtype(), to, value); });
 }
 
 void Array::poison() const {
-  for_each_index([&](const Index& at) {
-    std::fill_n(&storage_->host[byte_offset(at)], size_of(dtype()), kPoison);
-  });
+  for_each_element([size = size_of(dtype())](std::uint8_t* to) { std::fill_n(to, size, kPoison); });
 }
 
 void Array::assign(const Array& other) const {
@@ -185,7 +197,10 @@ void Array::assign(const Array& other) const {
 
 std::vector<float> Array::values() const {
   std::vector<float> values;
-  for_each_index([&](const Index& at) { values.push_back(static_cast<float>(get(at))); });
+  values.reserve(std::accumulate(view_.shape.begin(), view_.shape.begin() + view_.rank,
+                                 std::int64_t{1}, std::multiplies{}));
+  for_each_element(
+      [&](const std::uint8_t* from) { values.push_back(static_cast<float>(read(dtype(), from))); });
   return values;
 }
 

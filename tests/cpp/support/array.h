@@ -89,8 +89,10 @@ class Array {
   struct Storage;
 
   std::int64_t byte_offset(const Index& index) const;
+
+  /// Gives the address of each, in row-major order.
   template <class Visit>
-  void for_each_index(Visit visit) const;
+  void for_each_element(Visit visit) const;
 
   std::shared_ptr<Storage> storage_;
   std::int64_t first_element_ = 0;

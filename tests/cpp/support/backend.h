@@ -20,6 +20,7 @@ struct Backend {
   std::function<void(int workers)> resize = [](int /*workers*/) {};
   std::function<std::unique_ptr<Queue>()> new_queue = [] { return std::make_unique<Queue>(); };
   bool modelled = false;
+  bool is_slow = false;  ///< so it and its neighbour in the list take a case's precisions in turns
 
   bool is_real_gpu() const { return !device.is_cpu() && !modelled; }
   bool supports(Precision precision) const {

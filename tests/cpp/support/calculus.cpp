@@ -9,7 +9,6 @@
 namespace trunkline::test {
 namespace {
 
-constexpr double kNone = -std::numeric_limits<double>::infinity();
 constexpr double kFp32Noise = 0x1p-22;  // a few roundings
 constexpr int kStep = 8;                // divides every head dim, and lets the loops be vectorised
 
@@ -51,7 +50,7 @@ struct Matrix {
 
 /// One query head's softmax.
 template <class Real>
-struct Row {
+struct Softmax {
   struct Key {
     std::int64_t index;  ///< of its rows in K and V
     Real weight;
@@ -63,7 +62,7 @@ struct Row {
   int head;
   std::vector<Key> keys{};
   Real sink_weight = 0;
-  Real lse = kNone;
+  Real lse = kEmpty;
 };
 
 template <class Real>
@@ -88,7 +87,7 @@ class Attention {
       const std::vector<int> seen =
           with_sinks(visible(spec.requests[query.request], query.number, spec.plan), spec.plan);
       for (int head = 0; head < spec.heads.q; ++head) {
-        if (const Row<Real> row = weigh(query, head, seen); row.lse != kNone) visit(row);
+        if (const Softmax<Real> row = weigh(query, head, seen); row.lse != kEmpty) visit(row);
       }
     }
   }
@@ -97,13 +96,13 @@ class Attention {
   const Real scale;
 
  private:
-  Row<Real> weigh(const QueryToken& query, int head, const std::vector<int>& seen) const {
+  Softmax<Real> weigh(const QueryToken& query, int head, const std::vector<int>& seen) const {
     const Case& spec = scenario_.spec;
     const auto cap = static_cast<Real>(spec.run.softcap);
     const auto alibi = static_cast<Real>(scenario_.slope(query.request, head));
     const auto gain = static_cast<Real>(1 / (1 - spec.run.dropout.probability));
-    const auto sink = static_cast<Real>(sinks_.empty() ? kNone : sinks_[head]);
-    Row<Real> row{std::int64_t{query.token} * spec.heads.q + head, head};
+    const auto sink = static_cast<Real>(sinks_.empty() ? kEmpty : sinks_[head]);
+    Softmax<Real> row{std::int64_t{query.token} * spec.heads.q + head, head};
     row.keys.reserve(seen.size());
     Real top = sink;
     for (const int position : seen) {
@@ -118,7 +117,7 @@ class Attention {
       const bool stays = is_kept(spec.run.dropout, {query.request, head, query.position, position});
       row.keys.push_back({key, score, 1 - capped * capped, stays ? gain : 0});
     }
-    if (top == kNone) return row;
+    if (top == kEmpty) return row;
 
     Real sum = std::exp(sink - top);
     for (auto& key : row.keys) sum += key.weight = std::exp(key.weight - top);
@@ -156,7 +155,7 @@ Derivative chain_rule(const Scenario& scenario, const Numbers& given_out, const 
   Variables noise{Numbers(q_sizes.size()), Numbers(k_sizes.size()), Numbers(v_sizes.size()),
                   Numbers(d_sinks.size())};
 
-  in.for_each_row([&](const Row<Real>& row) {
+  in.for_each_row([&](const Softmax<Real>& row) {
     const std::int64_t i = row.index;
     const Real delta = d_out.dot(i, out[i]) - static_cast<Real>(upstream.lse[i]);
     // A weight is as uncertain as its exponent, and a dot product as its factors' lengths.
@@ -205,9 +204,9 @@ Variables variables_of(const Scenario& scenario) {
 
 Outcome attend(const Scenario& scenario, const Variables& at) {
   const Attention<double> in(scenario, at, std::nullopt);
-  Numbers lse(scenario.q.size(0) * scenario.q.size(1), kNone);
+  Numbers lse(scenario.q.size(0) * scenario.q.size(1), kEmpty);
   Matrix<double> out(Numbers(lse.size() * in.v.dim), in.v.dim);
-  in.for_each_row([&](const Row<double>& row) {
+  in.for_each_row([&](const Softmax<double>& row) {
     lse[row.index] = row.lse;
     for (const auto& key : row.keys) out.add(row.index, key.weight * key.gain, in.v[key.index]);
   });
@@ -217,7 +216,7 @@ Outcome attend(const Scenario& scenario, const Variables& at) {
 void unround_lone_rows(const Scenario& scenario, Numbers& out) {
   if (scenario.sink_logits.exists()) return;
   const Attention<double> in(scenario, variables_of(scenario), std::nullopt);
-  in.for_each_row([&](const Row<double>& row) {
+  in.for_each_row([&](const Softmax<double>& row) {
     if (row.keys.size() != 1) return;
     const auto& key = row.keys[0];
     for (int i = 0; i < in.v.dim; ++i)

@@ -19,7 +19,8 @@ Backend model(const std::string& kernel, const char* name, const cuda_model::Mac
           .select = select,
           .resize = [](int sms) { cuda_model::machine().sms = sms; },
           .new_queue = [=] { return cuda_queue(device); },
-          .modelled = true};
+          .modelled = true,
+          .is_slow = true};
 }
 
 }  // namespace

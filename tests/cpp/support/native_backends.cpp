@@ -1,5 +1,7 @@
 // What this machine has: each CPU instruction set, serial and threaded, and each supported GPU with
 // each kernel that it can run.
+#include <cstdlib>
+
 #include "support/backend.h"
 
 namespace trunkline::test {
@@ -14,7 +16,8 @@ Backend cpu(const std::string& isa, int threads) {
           .device = Device::cpu(),
           .kernel = isa,
           .select = select,
-          .resize = set_num_threads};
+          .resize = set_num_threads,
+          .is_slow = std::getenv("TRUNKLINE_TEST_SLOW_CPU") != nullptr};
 }
 
 Backend gpu(int index, const std::string& kernel) {

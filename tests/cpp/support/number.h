@@ -5,12 +5,16 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <limits>
 
 #include "trunkline/view.h"
 
 namespace trunkline::test {
 
 constexpr DType kE4m3 = DType::float8_e4m3;
+
+/// The LSE of a row that sees nothing.
+constexpr double kEmpty = -std::numeric_limits<double>::infinity();
 
 /// Rounds to nearest, ties to even. FP8 saturates.
 inline std::uint16_t to_bits(DType dtype, float value) {
@@ -48,6 +52,9 @@ inline float from_bits(DType dtype, std::uint32_t bits) {
 inline float round_to(DType dtype, float value) {
   return dtype == DType::float32 ? value : from_bits(dtype, to_bits(dtype, value));
 }
+
+/// fp32 sums and exponentials cost a few roundings, which vanish beside one 16-bit rounding.
+constexpr double kFp32Floor = 1e-6;
 
 /// The largest relative error of one rounding.
 constexpr double unit_roundoff(DType dtype) {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <sstream>
 
 #include "support/dropout.h"
@@ -11,12 +10,8 @@
 namespace trunkline::test {
 namespace {
 
-// fp32 sums and exponentials cost a few roundings, which vanish beside one 16-bit rounding.
-constexpr double kFp32Floor = 1e-6;
 // Relative to 1 + |LSE|. One key dropped from 20,000 moves the LSE by about this much.
 constexpr double kLseTolerance = 5e-6;
-
-constexpr double kNone = -std::numeric_limits<double>::infinity();
 
 /// One query head and the keys and values that it sees.
 struct Row {
@@ -28,7 +23,7 @@ struct Row {
   Dims dims;
   double scale = 1;  ///< with those of q and K
   double softcap = 0;
-  double sink_logit = kNone;
+  double sink_logit = kEmpty;
   double v_scale = 1;  ///< with dropout's gain
 };
 
@@ -48,10 +43,22 @@ struct Plain {
 
   Real store(Real x) const { return dtype ? round_to(*dtype, static_cast<float>(x)) : x; }
 
-  Real dot(const float* q, const float* key, int dim) const {
-    Real sum = 0;
-    for (int d = 0; d < dim; ++d) sum += Real{q[d]} * key[d];
-    return store(sum);
+  /// Each addition waits for the one before, so several keys go side by side.
+  std::vector<Real> dots(const Row& row) const {
+    constexpr std::size_t kAtOnce = 8;
+    std::vector<Real> all(row.keys.size());
+    for (std::size_t first = 0; first < all.size(); first += kAtOnce) {
+      const auto key = [&](std::size_t j) { return std::min(first + j, all.size() - 1); };
+      std::array<const float*, kAtOnce> keys{};
+      std::array<Real, kAtOnce> sums{};
+      for (std::size_t j = 0; j < kAtOnce; ++j) keys[j] = row.keys[key(j)];
+      for (int d = 0; d < row.dims.qk; ++d) {
+#pragma GCC unroll 8
+        for (std::size_t j = 0; j < kAtOnce; ++j) sums[j] += Real{row.q[d]} * keys[j][d];
+      }
+      for (std::size_t j = 0; j < kAtOnce; ++j) all[key(j)] = store(sums[j]);
+    }
+    return all;
   }
 
   void weigh(const Row& row, const std::vector<Real>& weights, Real sum,
@@ -59,7 +66,8 @@ struct Plain {
     for (std::size_t j = 0; j < weights.size(); ++j) {
       const Real p = store(weights[j] / sum);
       const float* value = row.values[j];
-      for (int d = 0; d < row.dims.v; ++d) out[d] += p * value[d];
+#pragma omp simd
+      for (std::size_t d = 0; d < out.size(); ++d) out[d] += p * value[d];
     }
   }
 };
@@ -94,6 +102,12 @@ struct Fp8TensorCores {
     return sum;
   }
 
+  static std::vector<float> dots(const Row& row) {
+    std::vector<float> all(row.keys.size());
+    for (std::size_t j = 0; j < all.size(); ++j) all[j] = dot(row.q, row.keys[j], row.dims.qk);
+    return all;
+  }
+
   static void weigh(const Row& row, std::vector<float> weights, float sum,
                     std::vector<float>& out) {
     for (float& weight : weights) weight = round_to(kE4m3, weight * kWeightUnit);
@@ -115,10 +129,11 @@ State<Real> attend(const Row& row, const Arithmetic& in) {
   State<Real> state{std::vector<Real>(row.dims.v), sink};
   if (row.keys.empty()) return state;
 
+  state.scores = in.dots(row);
   for (std::size_t j = 0; j < row.keys.size(); ++j) {
-    Real score = in.store(in.dot(row.q, row.keys[j], row.dims.qk) * static_cast<Real>(row.scale));
+    Real score = in.store(state.scores[j] * static_cast<Real>(row.scale));
     if (cap > 0) score = in.store(cap * std::tanh(score / cap));
-    state.scores.push_back(in.store(score + static_cast<Real>(row.biases[j])));
+    state.scores[j] = in.store(score + static_cast<Real>(row.biases[j]));
   }
   std::vector<Real> weights = state.scores;
   const Real top = *std::ranges::max_element(weights);
@@ -194,7 +209,7 @@ class Values {
     row.dims = spec.dims;
     row.scale = spec.run.scale.value_or(1 / std::sqrt(spec.dims.qk)) * q_scale * k_scale;
     row.softcap = spec.run.softcap;
-    row.sink_logit = sinks.exists() ? sinks.get({head}) : kNone;
+    row.sink_logit = sinks.exists() ? sinks.get({head}) : kEmpty;
     row.v_scale = v_scale / (1 - spec.run.dropout.probability);
     const double slope = scenario_.slope(query.request, head);
     row.keys.reserve(positions.size());
@@ -242,7 +257,7 @@ Reference::Reference(const Scenario& scenario, std::string_view kernel)
     : heads_(scenario.spec.heads.q),
       v_dim_(scenario.spec.dims.v),
       out_(scenario.q.size(0) * heads_ * v_dim_, 0),
-      lse_(scenario.q.size(0) * heads_, kNone),
+      lse_(scenario.q.size(0) * heads_, kEmpty),
       out_tolerance_(scenario.q.size(0), 0) {
   const Case& spec = scenario.spec;
   const Values values(scenario);

@@ -4,6 +4,8 @@
 #include <random>
 #include <utility>
 
+template class std::vector<trunkline::test::Request>;
+
 namespace trunkline::test {
 namespace {
 

@@ -56,3 +56,6 @@ Requests with_left_pad(const std::vector<int>& tokens, Requests requests);
 Requests shuffled(Requests requests, unsigned seed = 0);
 
 }  // namespace trunkline::test
+
+// The tests are not optimised, and GoogleTest copies each case several times as a program starts.
+extern template class std::vector<trunkline::test::Request>;

@@ -8,8 +8,7 @@
 namespace trunkline::test {
 namespace {
 
-constexpr double kFp32Floor = 1e-6;  // as for the output
-constexpr double kDeviations = 4;    // of the noise
+constexpr double kDeviations = 4;  // of the noise
 constexpr std::array kNames{"d_q", "d_k", "d_v", "d_sink_logits"};
 
 template <class Visit>

@@ -1,7 +1,6 @@
 // The inputs on which every back end must match the reference.
 #pragma once
 
-#include <limits>
 #include <utility>
 #include <vector>
 
@@ -10,20 +9,18 @@
 
 namespace trunkline::test {
 
-/// A name is "<group>_<what it tests>", so that a filter can pick a group.
-std::vector<Case> named_cases();
-
-/// The group "latent" of those.
-std::vector<Case> latent_cases();
-
 using Cases = std::vector<Case>;
 using Groups = std::vector<std::pair<const char*, Cases>>;
 
-/// The groups of those that are each about one optional feature.
-Groups feature_cases();
+/// A name is "<group>_<what it tests>", so that a filter can pick a group.
+Cases named_cases();
+
+/// Those are these, and the groups of features.h.
+Groups basic_cases();
+Cases latent_cases();
 
 /// Puts each group's name before those of its cases.
-Cases named_by_group(const Groups& groups);
+Cases named_by_group(Groups groups);
 
 /// For the backward pass. The keys are packed, unless a case makes them dense.
 Cases backward_cases();
@@ -49,8 +46,6 @@ Cases random_cases(Case (*draw)(unsigned seed), int count = 100);
 Case random_step(Case like, unsigned seed);
 
 // For writing cases.
-
-constexpr double kEmpty = -std::numeric_limits<double>::infinity();
 
 inline Formula per_token(const std::vector<double>& values) {
   return [=](int token, int /*head*/) { return values.at(token); };

@@ -1,12 +1,11 @@
-#include "cases.h"
-
-#include <algorithm>
+// Attention without the optional features: sharing, masks, numerics, pages, shapes and sizes.
 #include <cmath>
-#include <iterator>
 #include <limits>
 #include <numeric>
 #include <string>
 #include <utility>
+
+#include "cases/cases.h"
 
 namespace trunkline::test {
 namespace {
@@ -52,6 +51,11 @@ Cases sharing() {
        .heads = {1, 1},
        .dims = {32},
        .must_share = true},
+      {.name = "many_requests_on_a_short_trunk",
+       .requests = behind(128, copies(128, 1)),
+       .heads = {8, 1},
+       .precision = kBf16,
+       .must_find = true},
       {.name = "identical_requests", .requests = behind(500, copies(6, 0)), .must_share = true},
       {.name = "requests_end_inside_the_trunk",
        .requests = behind(640, lengths({-639, -300, -299, -17, -1, 0, 5})),
@@ -357,7 +361,7 @@ Cases rows() {
   }
   Requests every_count;
   for (int count = 1; count <= 300; ++count) {
-    every_count = every_count + behind(160, copies(count, 0));
+    every_count = std::move(every_count) + behind(160, copies(count, 0));
   }
   cases.push_back({.name = "every_count_to_300",
                    .requests = every_count,
@@ -429,24 +433,11 @@ Cases sizes() {
 
 }  // namespace
 
-std::vector<Case> named_cases() {
-  Groups groups{{"sharing", sharing()}, {"mask", masks()},         {"numerics", numerics()},
-                {"splits", splits()},   {"pages", pages()},        {"heads", heads()},
-                {"dims", dims()},       {"layout", layouts()},     {"rows", rows()},
-                {"size", sizes()},      {"latent", latent_cases()}};
-  std::ranges::copy(feature_cases(), std::back_inserter(groups));
-  return named_by_group(groups);
-}
-
-Cases named_by_group(const Groups& groups) {
-  Cases all;
-  for (const auto& [group, cases] : groups) {
-    for (const Case& spec : cases) {
-      all.push_back(spec);
-      all.back().name = group + ("_" + spec.name);
-    }
-  }
-  return all;
+Groups basic_cases() {
+  return {{"sharing", sharing()}, {"mask", masks()},     {"numerics", numerics()},
+          {"splits", splits()},   {"pages", pages()},    {"heads", heads()},
+          {"dims", dims()},       {"layout", layouts()}, {"rows", rows()},
+          {"size", sizes()}};
 }
 
 }  // namespace trunkline::test

@@ -4,7 +4,7 @@
 #include <string>
 #include <utility>
 
-#include "cases.h"
+#include "cases/cases.h"
 
 namespace trunkline::test {
 namespace {

@@ -3,7 +3,7 @@
 // The CPU takes 96 keys and up to 256 packed rows at a time, and a GPU from 16 to 128 of each.
 #include <string>
 
-#include "cases.h"
+#include "cases/cases.h"
 
 namespace trunkline::test {
 namespace {

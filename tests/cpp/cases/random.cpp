@@ -2,7 +2,7 @@
 #include <bit>
 #include <cstdlib>
 
-#include "cases.h"
+#include "cases/cases.h"
 
 namespace trunkline::test {
 namespace {
