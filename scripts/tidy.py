@@ -67,9 +67,10 @@ def find_jobs(builds: list[str]) -> list[tuple[list[Path], Options]]:
     return [(sources, options) for options, sources in jobs.items()]
 
 
-def private_names(text: str) -> set[str]:
-    """Those that the anonymous namespaces declare, going by the project's layout."""
-    return {name for part in PRIVATE.findall(text) for name in DECLARED.findall(part)}
+def private_names(text: str) -> set[tuple[str, str]]:
+    """What the anonymous namespaces declare, going by the project's layout: (scope, name)."""
+    scope = "".join(re.findall(r"^namespace (\S+) {$", text, re.MULTILINE)[:1])
+    return {(scope, name) for part in PRIVATE.findall(text) for name in DECLARED.findall(part)}
 
 
 def join(sources: list[Path]) -> str:
@@ -78,8 +79,8 @@ def join(sources: list[Path]) -> str:
     declarations = Counter(name for text in texts for name in private_names(text))
     joined, included = [], set()
     for number, text in enumerate(texts):
-        for name in private_names(text):
-            if declarations[name] > 1:
+        for scope, name in private_names(text):
+            if declarations[scope, name] > 1:
                 text = re.sub(rf"(?<![.:/\w])(?<!->){name}\b", f"{name}_{number}", text)
         own = set(re.findall(r"^#include .*\n", text, re.MULTILINE))
         for line in own & included:

@@ -17,7 +17,7 @@ Cases named_cases() {
   return named_by_group(std::move(groups));
 }
 
-Cases named_by_group(Groups groups) {
+Cases named_by_group(Groups&& groups) {
   Cases all;
   for (auto& [group, cases] : groups) {
     for (Case& spec : cases) {

@@ -20,7 +20,7 @@ Groups basic_cases();
 Cases latent_cases();
 
 /// Puts each group's name before those of its cases.
-Cases named_by_group(Groups groups);
+Cases named_by_group(Groups&& groups);
 
 /// For the backward pass. The keys are packed, unless a case makes them dense.
 Cases backward_cases();
