@@ -19,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
-import nanobind
+import nanobind  # type: ignore[import-untyped]
 
 ROOT = Path(__file__).resolve().parents[1]
 SOURCE_FOLDERS = [ROOT / name for name in ("examples", "python", "src", "tests")]
@@ -77,7 +77,8 @@ def join(sources: list[Path]) -> str:
     """Not by #include, since some checks look only at the main file."""
     texts = [source.read_text(encoding="utf-8") for source in sources]
     declarations = Counter(name for text in texts for name in private_names(text))
-    joined, included = [], set()
+    joined = []
+    included: set[str] = set()
     for number, text in enumerate(texts):
         for scope, name in private_names(text):
             if declarations[scope, name] > 1:
@@ -91,8 +92,8 @@ def join(sources: list[Path]) -> str:
 
 
 def complaints(source: Path, options: Options) -> str:
-    command = ["clang-tidy", "--quiet", f"--config-file={ROOT}/.clang-tidy", source, "--", *options]
-    result = subprocess.run(command, capture_output=True, text=True)
+    tidy = ["clang-tidy", "--quiet", f"--config-file={ROOT}/.clang-tidy"]
+    result = subprocess.run([*tidy, source, "--", *options], capture_output=True, text=True)
     return "" if result.returncode == 0 else f"{source}:\n{result.stdout}{result.stderr}"
 
 
@@ -108,7 +109,7 @@ def count_clean(sources: list[Path], options: Options) -> int:
     half = len(sources) // 2
     clean = count_clean(sources[:half], options) + count_clean(sources[half:], options)
     if clean == len(sources):
-        first = found.splitlines()[1].partition(" ")[2]
+        first = "".join(re.findall("error: (.*)", found)[:1])
         print(f"Slow: {sources[0].name} to {sources[-1].name} clash when joined: {first}")
     return clean
 

@@ -55,8 +55,9 @@ if(TRUNKLINE_HAS_CUDA)
   target_compile_definitions(native_suites PRIVATE TL_HAS_CUDA)
   target_include_directories(native_suites SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 endif()
+# The linker keeps the first copy of an inline function, and test_support has the optimised ones.
 add_executable(native_tests)
-target_link_libraries(native_tests PRIVATE cpu_suites native_suites test_support test_suites
+target_link_libraries(native_tests PRIVATE test_support cpu_suites native_suites test_suites
                                            trunkline::trunkline)
 
 if(TARGET trunkline_on_model)
@@ -66,7 +67,7 @@ if(TARGET trunkline_on_model)
   target_link_libraries(model_suites PUBLIC test_objects cuda_model)
   target_link_libraries(planner_suites PUBLIC test_objects cuda_model)
   add_executable(model_tests)
-  target_link_libraries(model_tests PRIVATE model_suites planner_suites test_support test_suites
+  target_link_libraries(model_tests PRIVATE test_support model_suites planner_suites test_suites
                                             trunkline_on_model)
 endif()
 
@@ -121,12 +122,12 @@ add_sharded_test(native SHARDS 4 LABEL native COMMAND native_tests)
 
 if(TRUNKLINE_SANITIZED_TESTS)
   add_sanitized_program(sanitized_native_tests support/native_backends.cpp ${without_cuda})
-  target_link_libraries(sanitized_native_tests PRIVATE cpu_suites test_support test_suites)
+  target_link_libraries(sanitized_native_tests PRIVATE test_support cpu_suites test_suites)
   add_sanitized_copy(planner_suites)  # which instantiate the planner themselves
   add_sanitized_program(sanitized_model_tests
     $<TARGET_OBJECTS:trunkline_on_model_sanitized> $<TARGET_OBJECTS:cuda_model_sanitized>
     $<TARGET_OBJECTS:planner_suites_sanitized>)
-  target_link_libraries(sanitized_model_tests PRIVATE model_suites test_support test_suites)
+  target_link_libraries(sanitized_model_tests PRIVATE test_support model_suites test_suites)
 
   # Some tests ask for too much memory. Tracing each allocation in full is slow.
   set(asan ENVIRONMENT ASAN_OPTIONS=allocator_may_return_null=1:malloc_context_size=4
