@@ -348,8 +348,6 @@ TL_INLINE void multiply_add(Floats (&c)[kRows][kVectors], int64_t steps, A a, B 
 template <class Math, int kUnroll, int kRows, int kBands, int kBandStride, class Decay, class P,
           class V, class Aside>
 TL_INLINE void add_values(Floats* o, int steps, Decay decay, P p, V v, Aside aside) {
-  const auto at = [o](int row, int i)
-                      TL_LAMBDA { return o + i / 2 * kBandStride + 2 * row + i % 2; };
   // Summing a tile on its own first keeps rounding errors from piling up over a long range.
   Floats c[kRows][2 * kBands];
   TL_UNROLL for (int row = 0; row < kRows; ++row) {
@@ -358,7 +356,10 @@ TL_INLINE void add_values(Floats* o, int steps, Decay decay, P p, V v, Aside asi
   multiply_add<Math, kUnroll>(c, steps, p, v, aside);
   TL_UNROLL for (int row = 0; row < kRows; ++row) {
     const float factor = decay(row);
-    TL_UNROLL for (int i = 0; i < 2 * kBands; ++i) * at(row, i) = *at(row, i) * factor + c[row][i];
+    TL_UNROLL for (int i = 0; i < 2 * kBands; ++i) {
+      Floats& sum = o[i / 2 * kBandStride + 2 * row + i % 2];
+      sum = sum * factor + c[row][i];
+    }
   }
 }
 

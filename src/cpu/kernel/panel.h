@@ -24,7 +24,8 @@ constexpr bool kKeysInPlace = sizeof(typename Math::Element) * Math::kPack == si
 /// The operands of a key of `dim`, as `PanelDots` counts them.
 template <class Math>
 TL_INLINE int count_steps(int dim) {
-  return (kKeysInPlace<Math> ? dim : round_up(dim, kBandDims)) / Math::kPack;
+  // Split pairs leave a short band's zeros between its dims, and not only after them.
+  return (std::is_same_v<Math, Widened<Bf16>> ? round_up(dim, kBandDims) : dim) / Math::kPack;
 }
 
 template <class Math>

@@ -11,6 +11,7 @@
 namespace trunkline::cpu::TL_ISA {
 
 constexpr int kCacheLine = 64;
+constexpr uintptr_t kMemoryPage = 4096;
 
 enum class CacheLevel { l2 = 2, l1 = 3 };  // as __builtin_prefetch numbers them
 
@@ -89,10 +90,13 @@ class PrefetchList {
     const bool heads_outer = !has_heads_inside_tokens(cache);
     Prefetcher::Run* run = runs_ + count_;
     uintptr_t bytes = bytes_;
+    uintptr_t touched = 0;
     const auto add_run = [&](const T* row, int64_t elements) TL_LAMBDA {
       *run = {reinterpret_cast<uintptr_t>(row) / kCacheLine * kCacheLine,
               round_up(reinterpret_cast<uintptr_t>(row + elements), kCacheLine)};
       bytes += run->end - run->at;
+      // Scattered rows each miss the TLB. Asked for together, their translations overlap.
+      if ((run->at ^ touched) >= kMemoryPage) prefetch<CacheLevel::l2>(touched = run->at);
       ++run;
     };
     if (joins_heads && !joins_tokens) {

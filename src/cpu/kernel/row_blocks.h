@@ -241,16 +241,16 @@ class RowBlocks {
 
   /// P = exp(S - max), in place of S
   void absorb() {
-    const float scale = problem_.scoring.unit.log2;
+    const float log2_unit = problem_.scoring.unit.log2;
     for (Unit *unit = units_, *end = unit + heads_ * blocks_; unit < end; ++unit) {
       Floats* scores = unit->scores;
       LaneSoftmax softmax = unit->softmax;
       Floats tile_sum = {};
       Floats tile_max = scores[0];
       TL_UNROLL for (int i = 1; i < kScoreVectors; ++i) tile_max = max(tile_max, scores[i]);
-      unit->decay = softmax.raise(max_across<kTokens>(tile_max), scale);
+      unit->decay = softmax.raise(max_across<kTokens>(tile_max), log2_unit);
       TL_UNROLL for (int i = 0; i < kScoreVectors; ++i) {
-        const Floats weights = exp2(scores[i] - softmax.reference(), scale);
+        const Floats weights = exp2(scores[i] - softmax.reference(), log2_unit);
         tile_sum += weights;
         Math::store_neighbours(reinterpret_cast<float*>(scores) + i * kLanes / Math::kPack,
                                weights);

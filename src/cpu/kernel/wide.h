@@ -243,7 +243,7 @@ class WideLoop {
   /// P^T = exp(S^T - max), in place of S^T
   template <int kVectors>
   TL_NOINLINE void absorb(int first, int tokens, Floats* decay) {
-    const float scale = problem_.scoring.unit.log2;
+    const float log2_unit = problem_.scoring.unit.log2;
     Floats* s = s_;
     Floats tile_max[kVectors];
     TL_UNROLL for (int i = 0; i < kVectors; ++i) tile_max[i] = splat(-kInfinity);
@@ -255,7 +255,7 @@ class WideLoop {
     Floats reference[kVectors];
     Floats sum[kVectors];
     TL_UNROLL for (int i = 0; i < kVectors; ++i) {
-      decay[i] = softmax_[first + i].raise(tile_max[i], scale);
+      decay[i] = softmax_[first + i].raise(tile_max[i], log2_unit);
       reference[i] = softmax_[first + i].reference();
       sum[i] = Floats{};
     }
@@ -263,7 +263,8 @@ class WideLoop {
       TL_UNROLL for (int i = 0; i < kVectors; ++i) {
         Floats weights[Math::kPack];
         TL_UNROLL for (int j = 0; j < Math::kPack; ++j) {
-          weights[j] = exp2(s[(step * Math::kPack + j) * kPanelVectors + i] - reference[i], scale);
+          weights[j] =
+              exp2(s[(step * Math::kPack + j) * kPanelVectors + i] - reference[i], log2_unit);
           sum[i] += weights[j];
         }
         s[step * kPanelVectors + i] = Math::pack(weights);
