@@ -35,7 +35,7 @@ class Budget:
     most_copies: int
 
 
-CPU_BUDGET = Budget(6e9, 8e7, ("bfloat16", "float16", "float32"), 7)
+CPU_BUDGET = Budget(6e9, 8e7, ("bfloat16", "float16", "float32"), 100)
 GPU_BUDGET = Budget(4e12, 2e9, ("bfloat16", "float16"), 1000)
 
 
