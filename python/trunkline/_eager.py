@@ -141,7 +141,7 @@ def attention_backward(
             (*wanted, export_optional("d_sink_logits", d_sinks)),
             _arguments.plan_options(choices, None, None),
             _with_dropout(run_options, dropout),
-            deterministic,
+            bool(deterministic),
             _arguments.stream(q),
         )
     return tuple([kind.finish(q, x) for x in (d_q, d_k, d_v, d_sinks) if x is not None])

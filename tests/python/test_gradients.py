@@ -481,6 +481,11 @@ def test_an_option_that_changes_after_the_call_keeps_its_value(name):
     assert_same(gradients(out, Q), expected)
 
 
+def test_deterministic_may_be_none_as_flash_attentions_callers_pass_it():
+    expected = gradients(tl.attention(Q, K, V), Q)
+    assert_same(gradients(tl.attention(Q, K, V, deterministic=None), Q), expected)
+
+
 def test_the_fallback_refuses_gradients_and_dropout():
     tl.force_fallback()
     with pytest.raises(ValueError, match=r"fallback.*requires grad"):
