@@ -49,6 +49,7 @@ add_library(trunkline_host OBJECT
   src/cpu/backend.cpp
   src/cpu/backward.cpp
   src/cpu/dispatch.cpp
+  src/cpu/measure.cpp
   src/cpu/threads.cpp
   src/plan/fault.cpp
   src/plan/report.cpp)

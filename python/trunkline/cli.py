@@ -44,10 +44,14 @@ def _run(arguments: Sequence[str] | None) -> int:
     parser = _Parser(prog="trunkline", description=tl.__doc__)
     parser.add_argument("--version", action="version", version=f"trunkline {tl.__version__}")
     commands = parser.add_subparsers(dest="command", title="commands")
-    commands.add_parser("info", help="show the devices, instruction set and threads in use")
-    commands.add_parser("demo", help="run, check and time a batch with shared prefixes")
-    add_options(commands.add_parser("bench", help="compare with the hardware's floor and PyTorch"))
-    answer.add_options(commands.add_parser("generate", help="answer many questions on a document"))
+
+    def add(name: str, does: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=does, description=f"{does[0].upper()}{does[1:]}.")
+
+    add("info", "show the devices, instruction set and threads in use")
+    add("demo", "run, check and time a batch with shared prefixes")
+    add_options(add("bench", "compare with the hardware's floor and PyTorch"))
+    answer.add_options(add("generate", "answer many questions on a document"))
     options = parser.parse_args(arguments)
     if options.command is None:
         parser.print_help()

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <chrono>
 #include <new>
 
+#include "cpu/claims.h"
 #include "cpu/dispatch.h"
 #include "cpu/threads.h"
 
@@ -28,51 +28,6 @@ class Buffer {
  private:
   std::shared_ptr<void> memory_;
   size_t bytes_ = 0;
-};
-
-/// Hands out a plan's shares, and then its queued items.
-class Claims {
- public:
-  explicit Claims(const Work& work) : work_(work), shares_(work.tally->shares) {}
-
-  ItemSource source() {
-    return {[](void* self) { return static_cast<Claims*>(self)->claim(); }, this};
-  }
-
- private:
-  Range claim() {
-    while (const std::optional<int64_t> share = shares_.take()) {
-      const Range items{work_.share_begin[*share], work_.share_begin[*share + 1]};
-      if (!items.empty()) return items;
-    }
-    return claim_queued();
-  }
-
-  /// Small items go out several at a time. They are neighbouring heads, whose rows share lines and
-  /// pages of memory.
-  Range claim_queued() {
-    constexpr int64_t kScoresPerClaim = 1 << 15;
-    constexpr int32_t kLeastClaimsLeft = 4;  // for each thread
-    const Tally& tally = *work_.tally;
-    const int32_t first = work_.share_begin[tally.shares];
-    int32_t taken = taken_.load(std::memory_order_relaxed);
-    int32_t count = 0;
-    do {
-      if (taken == tally.queued) return {};
-      const int32_t most = (tally.queued - taken) / (kLeastClaimsLeft * tally.workers);
-      int64_t scores = 0;
-      count = 0;
-      do {
-        const WorkItem& item = work_.items[first + taken + count];
-        scores += int64_t{item.rows.size()} * item.heads.size() * item.tokens.size();
-      } while (++count < most && scores < kScoresPerClaim);
-    } while (!taken_.compare_exchange_weak(taken, taken + count, std::memory_order_relaxed));
-    return {first + taken, first + taken + count};
-  }
-
-  const Work& work_;
-  Tickets shares_;
-  std::atomic<int32_t> taken_ = 0;
 };
 
 class Runner final : public plan::Runner {
@@ -149,7 +104,8 @@ class Runner final : public plan::Runner {
   plan::Fetched fetch(Stream /*stream*/) override { return {planned_, {}}; }
 
   size_t bytes_held() const override {
-    return executors_[0].bytes_held() + executors_[1].bytes_held() + states_.bytes();
+    return executors_[0].bytes_held() + executors_[1].bytes_held() + scratch_.bytes() +
+           states_.bytes();
   }
 
  private:
@@ -172,20 +128,6 @@ void for_each(int64_t count, int64_t elements, Visit visit) {
   const int64_t threads = std::min({elements / kElementsPerThread, count, int64_t{thread_limit()}});
   Tickets tickets(count);
   in_parallel(static_cast<int>(threads), [&](int, auto) { tickets.take_each(visit); });
-}
-
-/// Runs `work(thread, threads)` on all threads; it returns how much it did.
-template <class Work>
-double per_second(Work work) {
-  const int threads = thread_limit();
-  std::atomic<int64_t> done = 0;
-  Tickets parts(threads);
-  const auto start = std::chrono::steady_clock::now();
-  in_parallel(threads, [&](int, auto) {
-    parts.take_each([&](int64_t part) { done += work(part, threads); });
-  });
-  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-  return static_cast<double>(done) / elapsed.count();
 }
 
 }  // namespace
@@ -212,29 +154,6 @@ void append(const AppendProblem& problem) {
       problem.kv_heads * (problem.k.dim + problem.v.dim) + int64_t{problem.q.heads} * problem.q.dim;
   for_each(problem.heads(), problem.tokens * per_token,
            [&](int64_t head) { kernels.append_head(problem, head); });
-}
-
-double measure_read_bytes_per_second(const void* memory, size_t bytes) {
-  const Kernels& kernels = *current_isa().kernels;
-  double best = 0;
-  for (const int streams : {1, 2, 4, 8, 16}) {
-    best = std::max(best, per_second([&](int64_t part, int parts) {
-                      const auto length = static_cast<int64_t>(bytes / parts) & -4096;
-                      kernels.read_memory(static_cast<const std::byte*>(memory) + part * length,
-                                          length, streams);
-                      return length;
-                    }));
-  }
-  return best;
-}
-
-double measure_flops_per_second(DType dtype) {
-  const Kernels& kernels = *current_isa().kernels;
-  return per_second([&](int64_t, int) {
-    int64_t flops = 0;
-    kernels.multiply(dtype, &flops);
-    return flops;
-  });
 }
 
 }  // namespace trunkline::cpu

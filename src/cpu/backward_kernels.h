@@ -1,4 +1,4 @@
-// What each instruction set provides for the backward pass. backward.cpp explains the tasks.
+// What each instruction set provides for the backward pass. backward_tasks.h explains the tasks.
 #pragma once
 
 #include <cstddef>

@@ -45,6 +45,7 @@ inline int64_t state_budget(const Extent& extent, const Settings& settings) {
   const int64_t cuts_per_row = 2 * kWorkers / shape.kv_heads + 16;
   const int64_t rows_at_cuts = ceil_div(3 * kWorkers * tile_rows, shape.q_heads);
   int64_t states = lesser(tokens * cuts_per_row, rows_at_cuts);
+  // A query's own range and one shared level, and about six more levels for a decoding request.
   const int64_t for_sharing =
       2 * lesser(lesser(tokens, kMaxTokens), requests * kMaxTokensPerRequest) +
       (settings.share ? 6 * requests : 0);

@@ -104,12 +104,12 @@ struct Cells {
   int32_t on_axis = 0;  ///< the rest are queued
 };
 
-/// The spans in the order of the axis: shared ones first, the widest foremost. So the compute-bound
-/// work falls to the first workers while the others stream, and the slices of the widest span
-/// start where shares do. Queued spans follow, the longest foremost. The low bits of an entry are
-/// the span's index.
 constexpr int kSpanBits = 31;
 
+/// The spans in the order of the axis: shared ones first, the widest foremost. So the compute-bound
+/// work falls to the first workers while the others stream, and the slices of the widest span
+/// start where shares do. Queued spans follow, the longest foremost. The low kSpanBits of an entry
+/// are the span's index.
 template <class Executor>
 TL_PORTABLE const int64_t* order_spans(Executor& exec, const Forest& forest, const Spans& spans) {
   auto* keys = exec.template allocate<int64_t>(spans.count);

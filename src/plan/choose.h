@@ -99,6 +99,7 @@ TL_PORTABLE Choices choose_shared_nodes(Executor& exec, const Forest& forest,
   }
   exec.rewind(before);
 
+  // One pass counts both: the shared nodes in the upper half, and the declined in the lower.
   const int64_t counts = exec.sum(forest.size, [&](int32_t i) {
     detail::inherit(forest, forest.nodes[forest.size + i]);
     const Node& node = forest.nodes[i];

@@ -85,9 +85,8 @@ Requests read_batch(Executor& exec, const BatchArrays& batch, const Settings& se
   return requests;
 }
 
-/// All three.
 template <class Executor>
-Planned make_plan(Executor& exec, const BatchArrays& batch, const Settings& settings) {
+Planned run_all_stages(Executor& exec, const BatchArrays& batch, const Settings& settings) {
   return arrange(exec, read_batch(exec, batch, settings), settings);
 }
 

@@ -1,4 +1,4 @@
-// Step 8: list the query rows, and number each one's states.
+// Lists the query rows for step 6, and as step 8 numbers each one's states.
 //
 // The numbers fix the order of the merge, and so the bits of the result.
 #pragma once

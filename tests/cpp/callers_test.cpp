@@ -80,12 +80,14 @@ TEST_F(Callers, MayUpdateRunAndInspectOnePlan) {
 }
 
 TEST(BackwardCallers, GetTheBitsOfOneThread) {
-  // The first sequence's tasks add to the same keys in turn. The rest reuse each other's sums.
-  const Case spec{.requests = with_queries({260, 30, 30, 30, 30}, lengths({260}) + copies(4, 40)),
-                  .heads = {4, 2},
-                  .dims = {8},
-                  .scoring = {.sink_logits = always(1)},
-                  .keys = Keys::packed};
+  // The first sequence's tasks add to the same keys in turn. The next four reuse each other's sums,
+  // and the short ones those of their threads.
+  const Case spec{
+      .requests = with_queries({260, 5, 5, 5, 5, 9, 9, 9}, copies(5, 260) + copies(3, 20)),
+      .heads = {4, 2},
+      .dims = {8},
+      .scoring = {.sink_logits = always(1)},
+      .keys = Keys::packed};
   const Scenario scenario(spec);
   set_num_threads(1);
   const BackwardCall serial({scenario, scenario.run(kCpu)}, kCpu);

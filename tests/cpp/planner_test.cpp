@@ -96,7 +96,8 @@ TEST_P(Planner, SharesALongTrunkOfOneKvHead) {
 // With so many rows on so short a trunk, sharing could lose in two ways: by moving more bytes of
 // partial states than it saves of K and V, or by leaving the whole trunk to a few workers.
 TEST_P(Planner, SharesAShortTrunkOfManyRequestsOnlyAtAGain) {
-  constexpr std::int64_t kWholeTiles = 8;  // the trunk's 1,024 rows, in a GPU's tiles of 128
+  // The trunk's 1,024 rows, in the least tiles that each kind of device makes.
+  const std::int64_t whole_tiles = 1024 / (device().is_cpu() ? 64 : 128);
   for (const int workers : {2, 8, 132}) {
     GetParam().resize(workers);
     for (const int own_tokens : {0, 16}) {
@@ -108,7 +109,10 @@ TEST_P(Planner, SharesAShortTrunkOfManyRequestsOnlyAtAGain) {
       EXPECT_EQ(on.shared_nodes + on.declined_nodes, 1);
       EXPECT_LE(on.kv_bytes_read + 2 * on.workspace_bytes,
                 off.kv_bytes_read + 2 * off.workspace_bytes);
-      EXPECT_GE(std::min(on.workers, on.work_items), std::min(off.workers, kWholeTiles));
+      EXPECT_GE(std::min(on.workers, on.work_items), std::min(off.workers, whole_tiles));
+      if (device().is_cpu() && workers == 2 && own_tokens == 0) {
+        EXPECT_EQ(on.workspace_bytes, 0) << "the trunk is divided by rows, which need no states";
+      }
     }
   }
 }

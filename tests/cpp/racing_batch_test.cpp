@@ -119,7 +119,7 @@ TEST(RacingBatch, NeverLeadsOutOfBounds) {
       if (random() % 4 != 0) return;
       array[random() % array.size()] = std::array{-1, 0, 1, 3, 8, 48, 1000}[random() % 7];
     };
-    const plan::Planned planned = plan::make_plan(executor, batch.arrays, settings);
+    const plan::Planned planned = plan::run_all_stages(executor, batch.arrays, settings);
     valid += planned.work.tally->is_valid ? 1 : 0;
     ASSERT_TRUE(stays_in_bounds(planned, batch.arrays, settings)) << "seed " << seed;
   }

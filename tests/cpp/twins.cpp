@@ -50,7 +50,7 @@ Twins::Twins(const Scenario& scenario, Device device)
 
 Tally Twins::expect_same_plan() {
   plan::HostExecutor executor;
-  const plan::Planned host = plan::make_plan(executor, arrays(Device::cpu()), settings_);
+  const plan::Planned host = plan::run_all_stages(executor, arrays(Device::cpu()), settings_);
   runner_->update(arrays(device_), settings_, room_, nullptr);
   const plan::Fetched fetched = runner_->fetch(nullptr);
   const plan::Planned& gpu = fetched.planned;

@@ -72,9 +72,6 @@ class RowWalk {
   const Row* token_;
 };
 
-/// Follows a thread's last item.
-constexpr WorkItem kNoItem{};
-
 /// An item's query rows, numbered from 0, under its heads, numbered likewise.
 template <class Math>
 class ItemRows {

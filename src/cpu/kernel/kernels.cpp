@@ -58,7 +58,7 @@ TL_NOINLINE void run(const Job& job, Itinerary& itinerary, void* memory) {
 void attend(const Job& job, ItemSource source, void* scratch) {
   const Shape& shape = job.problem.shape;
   with_arithmetic(shape.q_dtype, shape.kv_dtype, [&]<class Math>(Math) {
-    for (Itinerary itinerary(job.work.items, source); itinerary.item(); itinerary.advance()) {
+    for (Itinerary itinerary(job.work.items, source); !itinerary.is_over(); itinerary.advance()) {
       if (itinerary.item()->narrow) {
         with_key_arithmetic<Math>(shape.q_dtype, [&]<class Keys>(Keys) {
           run<NarrowLoop<Math, Keys>>(job, itinerary, scratch);

@@ -45,7 +45,7 @@ class NarrowLoop {
       ahead = fetching(scout, Phase::values, reads);
       for_each_size([&](auto& some) { some.accumulate(tile, tokens, short_sweeps, ahead); });
     }
-    const ItemRows<Keys> next(job, itinerary.next() ? *itinerary.next() : kNoItem);
+    const ItemRows<Keys> next(job, itinerary.next());
     for_each_size([&](auto& some) { some.finish(rows, item->tokens, next); });
   }
 

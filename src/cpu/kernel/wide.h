@@ -44,19 +44,13 @@ class WideLoop {
       do {
         const Taken taken = take(tile);
         tile.advance();
-        if (tile.exists()) {
-          start_fetching(&tile, taken, row_vectors);
-        } else if (const WorkItem* next = itinerary.next()) {
-          const Tile first(job, next, next + 1);
-          start_fetching(&first, taken, row_vectors);
-        } else {
-          start_fetching(nullptr, taken, row_vectors);
-        }
+        ahead_.clear();
+        tile.exists() ? list_ahead(tile) : list_first_tile(job, itinerary.next());
+        spread_fetches(taken, row_vectors);
         attend(taken, rows.count());
       } while (tile.exists() && tile.tokens.begin < part.end);
 
-      const WorkItem* next = tile.exists() ? nullptr : itinerary.next();
-      finish(rows, part, ItemRows<Math>(job, next ? *next : kNoItem));
+      finish(rows, part, ItemRows<Math>(job, tile.exists() ? kNoItem : itinerary.next()));
     }
   }
 
@@ -199,10 +193,14 @@ class WideLoop {
     TL_ISA::take_values<Math, kValueStride>(tile.v, tokens, problem_.shape.v_dim, v_);
   }
 
-  /// Spreads the fetching of `next` over most of the products of `tile`.
-  TL_NOINLINE void start_fetching(const Tile* next, Taken tile, int row_vectors) {
-    ahead_.clear();
-    if (next != nullptr) next->list_rows(ahead_, {0, next->tokens.size()}, 1);
+  void list_ahead(const Tile& tile) { tile.list_rows(ahead_, {0, tile.tokens.size()}, 1); }
+
+  void list_first_tile(const Job& job, const WorkItem& item) {
+    if (!item.tokens.empty()) list_ahead(Tile(job, &item, &item + 1));
+  }
+
+  /// Spreads the fetching of what is listed over most of the products of `tile`.
+  TL_NOINLINE void spread_fetches(Taken tile, int row_vectors) {
     int scores = 0;
     for_each_block<kPanelVectors>(row_vectors, [&](int first, int vectors) {
       scores += vectors * kLanes * tile.entries_for(sights_[first].of_any);

@@ -246,6 +246,14 @@ Cases edges() {
   add_at_each_width(cases, {.name = "many_keys", .requests = with_queries({20}, lengths({330}))});
   cases.push_back(
       dense({.name = "many_of_both", .requests = whole({200}), .heads = {2, 1}, .dims = {128}}));
+  // On a CPU, short sequences go in runs of tasks, and the others in chains.
+  Requests mixed = with_queries({128, 129, 3, 3}, lengths({128, 129, 256, 257}));
+  for (int i = 0; i < 90; ++i) mixed = std::move(mixed) + with_queries({i % 7}, lengths({i % 11}));
+  cases.push_back({.name = "short_among_long",
+                   .requests = shuffled(mixed),
+                   .heads = {6, 3},
+                   .dims = {24},
+                   .large = true});
   cases.push_back({.name = "long",
                    .requests = whole({1100, 300}),
                    .heads = {2, 1},

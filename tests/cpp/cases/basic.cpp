@@ -370,6 +370,17 @@ Cases rows() {
                    .precision = kBf16,
                    .must_share = true,
                    .large = true});
+  // A CPU's threads claim such small queued items several at a time.
+  Requests short_prompts;
+  for (int tokens = 16; tokens < 60; ++tokens) {
+    short_prompts =
+        std::move(short_prompts) + with_queries({tokens}, lengths({tokens + tokens % 3}));
+  }
+  cases.push_back({.name = "many_short_prompts",
+                   .requests = shuffled(short_prompts),
+                   .heads = {3, 3},
+                   .dims = {24},
+                   .large = true});
   return cases;
 }
 
