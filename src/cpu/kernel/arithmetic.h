@@ -65,7 +65,16 @@ struct Widened {
   /// What q and the output make up for, so that K and V need not.
   static constexpr float kGain = std::is_same_v<T, Fp8> ? kFp8Gain : 1;
 
-  TL_INLINE static Floats dot(Floats sum, Floats a, Floats b) { return sum + a * b; }
+  TL_INLINE static Floats dot(Floats sum, Floats a, Floats b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    // With so few registers, the compiler would reorder a product until it spills, and copy its
+    // sums around.
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return sum + a * b;
+#endif
+  }
 
   TL_INLINE static void load_key(const T* from, int dims, Floats* to) {
     if constexpr (std::is_same_v<T, Bf16>) {
@@ -140,20 +149,6 @@ struct PairedBf16 {
 };
 
 #endif
-
-/// For products that are unrolled whole. With AVX2's few registers, the compiler would reorder them
-/// until they spill, and copy the sums around.
-template <class Math>
-struct InOrder {
-  TL_INLINE static Floats dot(Floats sum, Floats a, Floats b) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-    return sum;
-#else
-    return Math::dot(sum, a, b);
-#endif
-  }
-};
 
 /// Whether the sums of an arithmetic are narrower than fp32.
 template <class Math>

@@ -206,7 +206,7 @@ class RowBlocks {
             const Floats of_q = in_register(q[row * kKeyVectors<Keys> + half]);
             TL_UNROLL for (int token = first; token < first + 2; ++token) {
               Floats& sum = sums[token / kTokens][row * kTokens + token % kTokens];
-              sum = InOrder<Sums>::dot(sum, of_q, k[token - first][half]);
+              sum = Sums::dot(sum, of_q, k[token - first][half]);
             }
           }
         }
@@ -299,7 +299,7 @@ class RowBlocks {
     constexpr int kSteps = kSweep / Math::kPack;
     constexpr int kStepsPerVector = kTokens / Math::kPack;
     const auto add = [&]<int kBands>(int64_t first, Constant<kBands>, auto dims) TL_LAMBDA {
-      add_values<InOrder<Math>, kSteps, kRows, kBands, kOutputBand>(
+      add_values<Math, kSteps, kRows, kBands, kOutputBand>(
           o + first * kOutputBand, kSteps, [&](int row) TL_LAMBDA { return decay[row * kTokens]; },
           [&](int row, int64_t step) TL_LAMBDA {
             return weights[(step / kStepsPerVector * kRows + row) * kStepsPerVector +
