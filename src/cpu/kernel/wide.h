@@ -209,21 +209,25 @@ class WideLoop {
     prefetcher_ = ahead_.spread_over(dots / (kPanelAccumulators * kStepsPerFetch) * 7 / 8 + 1);
   }
 
+  template <int kLines = 1>
   TL_INLINE static auto fetch_with(Prefetcher& prefetcher) {
     return [&](int step) TL_LAMBDA {
-      if (step % kStepsPerFetch == 0) prefetcher.fetch<CacheLevel::l2>();
+      if (step % kStepsPerFetch == 0) prefetcher.fetch<CacheLevel::l2, kLines>();
     };
   }
 
   /// S^T = K Q^T, for kVectors vectors of rows from `first`
   template <int kVectors>
   TL_NOINLINE void score(int first, int tokens) {
+    // One vector of rows has fewer products than the next tile has lines.
+    constexpr int kLines = kVectors == 1 ? 2 : 1;
     Prefetcher prefetcher = prefetcher_;
     for (int token = 0; token < tokens; token += kDotTokens<kVectors>) {
       PanelDots<Math, kVectors> dots;
       for_each_segment(problem_.shape, [&](bool is_of_values, int dim, int first_band) TL_LAMBDA {
         const Floats* q = queries(first) + first_band * kBandDims / Math::kPack * kVectors;
-        dots.add(keys_[is_of_values] + token, q, count_steps<Math>(dim), fetch_with(prefetcher));
+        dots.add(keys_[is_of_values] + token, q, count_steps<Math>(dim),
+                 fetch_with<kLines>(prefetcher));
       });
       dots.store(scores(token));
     }
