@@ -12,11 +12,16 @@ class Claims {
   explicit Claims(const Work& work) : work_(work), shares_(work.tally->shares) {}
 
   ItemSource source() {
-    return {[](void* self) { return static_cast<Claims*>(self)->claim(); }, this};
+    return {[](void* self, bool is_early) { return static_cast<Claims*>(self)->claim(is_early); },
+            this};
   }
 
  private:
-  Range claim() {
+  Range claim(bool is_early) {
+    // A busy thread must not take what another, late or about to finish, could start sooner.
+    const Tally& tally = *work_.tally;
+    const int64_t left = shares_.left() + tally.queued - taken_.load(std::memory_order_relaxed);
+    if (is_early && left < tally.workers) return {};
     while (const std::optional<int64_t> share = shares_.take()) {
       const Range items{work_.share_begin[*share], work_.share_begin[*share + 1]};
       if (!items.empty()) return items;

@@ -9,9 +9,10 @@
 
 namespace trunkline::cpu {
 
-/// Hands a thread its runs of items, and at last an empty one.
+/// Hands a thread its runs of items, and at last an empty one. An early claim, by a thread that is
+/// still busy, may come out empty before that.
 struct ItemSource {
-  Range (*claim)(void* context);
+  Range (*claim)(void* context, bool is_early);
   void* context;
 };
 

@@ -3,6 +3,7 @@
 
 #include <omp.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <mutex>
@@ -49,6 +50,10 @@ class alignas(64) Tickets {
   std::optional<int64_t> take() {
     const int64_t ticket = next_.fetch_add(1, std::memory_order_relaxed);
     return ticket < count_ ? std::optional(ticket) : std::nullopt;
+  }
+
+  int64_t left() const {
+    return std::max<int64_t>(count_ - next_.load(std::memory_order_relaxed), 0);
   }
 
   template <class Visit>

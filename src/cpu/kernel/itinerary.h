@@ -19,29 +19,30 @@ class Itinerary {
 
   bool is_over() const { return item_ == &kNoItem; }
   const WorkItem* item() const { return item_; }
-  /// Of the items that follow `item()` in memory and are claimed already.
-  const WorkItem* end() const { return items_ + (is_ahead_ ? item_ - items_ + 1 : rest_.end); }
+  /// Of the run that `item()` was claimed with.
+  const WorkItem* end() const { return end_; }
 
+  /// kNoItem where it is not known yet.
   const WorkItem& next() {
-    if (rest_.empty() && !is_ahead_) {
-      rest_ = source_.claim(source_.context);
-      is_ahead_ = true;
-    }
-    return rest_.empty() ? kNoItem : items_[rest_.begin];
+    if (rest_.empty()) rest_ = source_.claim(source_.context, true);
+    return first_of_rest();
   }
 
   void advance() {
-    item_ = &next();
+    if (rest_.empty()) rest_ = source_.claim(source_.context, false);
+    item_ = &first_of_rest();
+    end_ = items_ + rest_.end;
     ++rest_.begin;
-    is_ahead_ = false;
   }
 
  private:
+  const WorkItem& first_of_rest() const { return rest_.empty() ? kNoItem : items_[rest_.begin]; }
+
   const WorkItem* items_;
   ItemSource source_;
   const WorkItem* item_ = nullptr;
-  Range rest_;             ///< claimed, and after `item_`
-  bool is_ahead_ = false;  ///< `rest_` is another claim than that of `item_`
+  const WorkItem* end_ = nullptr;
+  Range rest_;  ///< claimed, and after `item_`
 };
 
 }  // namespace trunkline::cpu::TL_ISA
