@@ -59,8 +59,8 @@ bool holds_latent(const Caches& caches) {
 }
 
 /// Of a latent, the side for K is what lies beyond V.
-AppendProblem check_sides(const Argument& k, const Argument& v, const Caches& caches) {
-  const bool is_latent = holds_latent(caches);
+AppendProblem check_sides(const Argument& k, const Argument& v, const Caches& caches,
+                          bool is_latent) {
   AppendProblem problem{.k = check_side(k, caches.k, k, is_latent ? caches.v.size(3) : 0),
                         .v = check_side(v, caches.v, k),
                         .from_dtype = k.dtype(),
@@ -146,7 +146,7 @@ AppendProblem check_append(const View& k_view, const View& v_view, const Mutable
   const Argument& k = reads.add({"k", k_view, 3, "[tokens, kv_heads, qk_dim]"});
   const Argument& v = reads.add({"v", v_view, 3, "[tokens, kv_heads, v_dim]"});
   const Argument& slots = reads.add({"slots", slots_view, 1, "[tokens]"});
-  AppendProblem problem = check_sides(k, v, caches);
+  AppendProblem problem = check_sides(k, v, caches, holds_latent(caches));
   slots.require_integers().require_device(k.device(), "k_cache").require_shape({k.size(0)});
   problem.slots = slots.indices();
   // Nothing is read back here, so a latent needs no v_scale.
@@ -180,7 +180,10 @@ AppendProblem check_appended(const Inputs::Appended& appended, const RunOptions&
   const Argument& k = reads.add(q.alike("k", appended.k, 3, "[tokens, kv_heads, qk_dim]"));
   const Argument& v = reads.add(q.alike("v", appended.v, 3, "[tokens, kv_heads, v_dim]"));
   k.require_shape({q.size(0), caches.k.size(2), caches.k.size(3)});
-  AppendProblem append = check_sides(k, v, caches);
+  // Empty caches cannot show that they are a latent, but that decides which columns of q are
+  // turned.
+  const bool is_latent = holds_latent(caches) || (problem.shape.latent && v.is_first_columns_of(k));
+  AppendProblem append = check_sides(k, v, caches, is_latent);
   require(appended.k_rope.has_value() == rope.has_value(),
           rope ? "k is given without k_rope, which k_rope_cache needs. Pass it too."
                : "k_rope is given without k_rope_cache. Pass that too, or join k_rope to k.");

@@ -71,6 +71,12 @@ Cases rotary() {
       latent.fp8 = interleaved;
     }
   }
+  cases.push_back({.name = "of_a_latent_without_keys",
+                   .requests = lengths({0, 0}),
+                   .heads = {3, 1},
+                   .dims = kLatent,
+                   .append = Appending{32, false, scattered(30, 90), DType::float32, true},
+                   .keys = Keys::packed});
   return cases;
 }
 
